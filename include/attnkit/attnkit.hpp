@@ -1,0 +1,11 @@
+// The whole C++ interface.
+#pragma once
+
+#include "attnkit/batch.hpp"
+#include "attnkit/cache.hpp"
+#include "attnkit/checkpoint.hpp"
+#include "attnkit/context.hpp"
+#include "attnkit/error.hpp"
+#include "attnkit/layer.hpp"
+#include "attnkit/ops.hpp"
+#include "attnkit/tensor.hpp"

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "attnkit/tensor.hpp"
+
+namespace attnkit {
+
+/// Says which rows of a call belong to which sequence, and where each sequence keeps its state.
+/// Prefills, decodes and speculative steps mix freely. The tensors live on the context's device.
+///
+/// Rows of a padding sequence, and rows that belong to no sequence, may hold anything: their
+/// output is zero and they touch no state. An empty sequence keeps its state. Contents on the CPU
+/// are checked; on a GPU, a sequence with an impossible slot, length or count is padding.
+struct Batch {
+  /// [sequences + 1] int32, rising from 0: sequence i owns rows [offsets[i], offsets[i + 1]).
+  Tensor offsets;
+  /// [sequences] int32, any stride: each sequence's index into the pools; negative for padding.
+  /// With speculation, [sequences, 1 + drafts]; a plain sequence uses column 0.
+  Tensor slots;
+  /// Optional [sequences] bool. Where false the sequence starts from zero, whatever its slot
+  /// holds. Without it every sequence continues.
+  Tensor has_state;
+  /// Optional [sequences] int32; turns speculation on. The number of tokens of the previous call
+  /// that were kept (0 reads as 1). A speculative sequence resumes from column accepted - 1 and
+  /// stores the state after its token j in column j.
+  Tensor accepted;
+  /// Optional [sequences] bool: which sequences are speculative. Without it, all are if `accepted`
+  /// is given.
+  Tensor speculative;
+
+  /// No sequence is longer than this. It only chooses kernels: set it to 1 for a decode step.
+  std::optional<std::int64_t> max_length;
+  /// Rows from this one on are padding, whatever `offsets` says.
+  std::optional<std::int64_t> live_tokens;
+  /// For engines that reserve slot 0 for padding.
+  bool slot_zero_is_padding = false;
+};
+
+}  // namespace attnkit

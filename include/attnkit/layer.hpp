@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "attnkit/batch.hpp"
+#include "attnkit/cache.hpp"
+#include "attnkit/checkpoint.hpp"
+#include "attnkit/context.hpp"
+
+namespace attnkit {
+
+namespace detail {
+class LayerBody;
+}
+
+/// What a checkpoint's config says about one of its layers.
+struct LayerInfo {
+  int index = 0;
+  std::string kind;  // "kda" or "gdn" if supported; otherwise the config's word for the layer
+  bool supported = false;
+  std::string description;  // its sizes, or why it is not supported
+  std::int64_t hidden_size = 0;
+  std::int64_t cache_bytes_per_sequence = 0;  // with bf16 activations and an fp32 state
+};
+
+/// Reads only the config.
+std::vector<LayerInfo> describe_layers(const Checkpoint& checkpoint);
+
+struct LayerOptions {
+  /// The type of the input, the output and the convolution pools.
+  DType dtype = DType::kBF16;
+  /// Loads only this rank's heads, of `tensor_parallel_size` equal shares.
+  int tensor_parallel_rank = 0;
+  int tensor_parallel_size = 1;
+  /// Leaves the sum over ranks to the caller. More than one rank requires it.
+  bool partial_output = false;
+};
+
+/// One attention layer with its weights packed for a device. It takes the normalised hidden state
+/// and adds no residual. Copies share the weights; threads may too, each with its own context.
+class Layer {
+ public:
+  /// The checkpoint is not needed afterwards.
+  static Layer load(Context& context, const Checkpoint& checkpoint, int index,
+                    const LayerOptions& options = {});
+
+  const LayerInfo& info() const;
+  DType dtype() const;
+  Device device() const;
+
+  CacheSpec cache_spec(const CacheOptions& options) const;
+  /// Enough workspace for any call of at most this many tokens and sequences, on any cache.
+  std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences) const;
+
+  /// `input` and `output` are [tokens, hidden_size], with any row stride. It neither allocates nor
+  /// waits for the device, so it can be captured in a CUDA graph.
+  void forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
+               const Tensor& output) const;
+
+ private:
+  explicit Layer(std::shared_ptr<const detail::LayerBody> body);
+
+  std::shared_ptr<const detail::LayerBody> body_;
+};
+
+}  // namespace attnkit

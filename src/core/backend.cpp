@@ -1,0 +1,91 @@
+#include "core/backend.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "core/fail.hpp"
+
+namespace attnkit {
+namespace {
+
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+class HostRecording final : public Recording {
+ public:
+  explicit HostRecording(std::function<void(void*)> work) : work_(std::move(work)) {}
+
+  double replay() override {
+    const auto start = std::chrono::steady_clock::now();
+    work_(nullptr);
+    const auto elapsed = std::chrono::steady_clock::now() - start;
+    return std::chrono::duration<double, std::micro>(elapsed).count();
+  }
+
+ private:
+  std::function<void(void*)> work_;
+};
+
+[[noreturn]] void fail_to_allocate(std::size_t bytes) {
+  fail(ErrorKind::kDevice, "cannot allocate ", bytes, " bytes of CPU memory");
+}
+
+// Mapped pages are zero without being touched, and huge ones spare the TLB when weights stream.
+std::shared_ptr<void> map_pages(std::size_t bytes) {
+  const std::size_t mapped = bytes + kHugePageBytes;
+  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) fail_to_allocate(bytes);
+  void* data = base;
+  std::size_t space = mapped;
+  std::align(kHugePageBytes, bytes, data, space);
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return {data, [base, mapped](void* /*data*/) { munmap(base, mapped); }};
+}
+
+}  // namespace
+
+Backend::~Backend() = default;
+
+std::shared_ptr<void> Backend::allocate(std::size_t bytes) {
+  if (bytes >= kHugePageBytes) return map_pages(bytes);
+  const std::size_t blocks = std::max<std::size_t>(ceil_div(bytes, Arena::kAlignment), 1);
+  void* data = std::aligned_alloc(Arena::kAlignment, blocks * Arena::kAlignment);
+  if (data == nullptr) fail_to_allocate(bytes);
+  std::memset(data, 0, blocks * Arena::kAlignment);
+  return {data, std::free};
+}
+
+void Backend::copy_bytes(void* to, const void* from, std::size_t bytes, void* /*stream*/) {
+  std::memmove(to, from, bytes);
+}
+
+void Backend::synchronize(void* /*stream*/) {}
+
+std::unique_ptr<Recording> Backend::record(std::function<void(void*)> work) {
+  return std::make_unique<HostRecording>(std::move(work));
+}
+
+void Backend::delta_mixer(Step& step, const MixerCall& call) {
+  const Arena::Scope scope(step.arena);
+  DeltaRuleCall rule = call.rule;
+  const auto convolve = [&](const Rows& input, const ConvPart& conv, int heads, int dim) {
+    void* data = step.arena.take(size_of(input.dtype) * rule.sequences.rows * heads * dim);
+    const Rows output = Rows::contiguous(data, input.dtype, heads, dim);
+    causal_conv(step, {rule.sequences, heads, dim, input, output, conv});
+    return output;
+  };
+  rule.q = convolve(rule.q, call.q_conv, rule.key_heads, rule.key_dim);
+  rule.k = convolve(rule.k, call.k_conv, rule.key_heads, rule.key_dim);
+  rule.v = convolve(rule.v, call.v_conv, rule.value_heads, rule.value_dim);
+  delta_rule(step, rule);
+  gated_norm(step, {rule.sequences.rows, rule.value_heads, rule.value_dim, rule.output, rule.output,
+                    call.norm});
+}
+
+}  // namespace attnkit

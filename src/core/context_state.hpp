@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "attnkit/context.hpp"
+#include "core/backend.hpp"
+#include "core/fail.hpp"
+#include "core/step.hpp"
+
+namespace attnkit {
+
+struct detail::ContextState {
+  std::unique_ptr<Backend> backend;
+  void* stream = nullptr;
+  std::shared_ptr<void> owned_workspace;
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  KernelLog log;
+
+  static ContextState& of(const Context& context) {
+    require(context.state_ != nullptr, "the context was moved from");
+    return *context.state_;
+  }
+};
+
+inline Backend& backend_of(Context& context) { return *detail::ContextState::of(context).backend; }
+
+/// The workspace that `body(Step&)` takes. It runs nothing.
+template <class Body>
+std::size_t plan_step(Context& context, const Body& body, bool has_data = false) {
+  detail::ContextState& state = detail::ContextState::of(context);
+  KernelLog unused;
+  Step step{*state.backend, state.stream, Arena(), unused, true, has_data};
+  body(step);
+  return step.arena.peak();
+}
+
+/// Plans `body(Step&)`, and runs it if nothing is refused.
+template <class Body>
+void run_step(Context& context, const char* operation, const Body& body) {
+  detail::ContextState& state = detail::ContextState::of(context);
+  const std::size_t needed = plan_step(context, body, true);
+  require(needed <= state.workspace_bytes, operation, ": needs a workspace of ", needed,
+          " bytes, but the context has ", state.workspace_bytes, "; call reserve_workspace first");
+  state.log.clear();
+  const Arena arena(state.workspace, state.workspace_bytes);
+  Step step{*state.backend, state.stream, arena, state.log, false, true};
+  body(step);
+}
+
+}  // namespace attnkit

@@ -1,0 +1,268 @@
+// Checks the arguments of the convolution, delta rule, gated norm and mixer, once for all back
+// ends.
+#include <cmath>
+#include <optional>
+
+#include "ops/checker.hpp"
+#include "ops/step_ops.hpp"
+
+namespace attnkit::ops {
+namespace {
+
+constexpr std::int64_t kMaxHeads = 4096;
+constexpr std::int64_t kMaxChannels = 1 << 24;
+constexpr std::int64_t kMaxNormRows = 1 << 30;
+
+// A stride over a single entry is arbitrary, and would spoil the kernels' alignment tests.
+std::int64_t used_stride(const Tensor& tensor, int axis) {
+  return tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
+}
+
+// The leading axes of a tensor over heads. With `groups`, the head axis may come split in two.
+struct HeadAxes {
+  Axis tokens;
+  Axis heads;
+  std::optional<Axis> groups;
+};
+
+Rows check_rows(const Checker& check, const char* name, const Tensor& tensor, const HeadAxes& axes,
+                std::optional<Axis> dim) {
+  const bool split = axes.groups && tensor.rank() == (dim ? 4 : 3);
+  if (split) {
+    const Axis members{"heads_per_group", axes.heads.size / axes.groups->size};
+    dim ? check.shape(name, tensor, {axes.tokens, *axes.groups, members, *dim})
+        : check.shape(name, tensor, {axes.tokens, *axes.groups, members});
+  } else {
+    dim ? check.shape(name, tensor, {axes.tokens, axes.heads, *dim})
+        : check.shape(name, tensor, {axes.tokens, axes.heads});
+  }
+  check.floating(name, tensor);
+  if (dim) check.last_axis_contiguous(name, tensor);
+  return {tensor.data(),
+          used_stride(tensor, 0),
+          used_stride(tensor, 1),
+          split ? used_stride(tensor, 2) : 0,
+          split ? static_cast<int>(tensor.size(2)) : 1,
+          tensor.dtype()};
+}
+
+void check_distinct(const Checker& check, const Tensor& output, const char* name,
+                    const Tensor& input) {
+  check.that(output.numel() == 0 || output.data() == nullptr || output.data() != input.data(),
+             "output must not share memory with ", name);
+}
+
+int check_filter(const Checker& check, const ConvFilter& filter, std::int64_t channels) {
+  check.weights("filter.weight", filter.weight, {{"channels", channels}, {"width"}});
+  if (filter.bias.defined()) check.weights("filter.bias", filter.bias, {{"channels", channels}});
+  return check.count("the filter's width", filter.weight.size(1), 1, kMaxConvWidth);
+}
+
+// The filter's channels from `first_channel` on, with the pool that holds their history.
+ConvPart check_conv_part(const Checker& check, const char* name, const Tensor& history,
+                         const ConvFilter& filter, const Sequences& sequences,
+                         std::int64_t first_channel, std::int64_t channels) {
+  const auto width = static_cast<int>(filter.weight.size(1));
+  check.shape(name, history,
+              {{"slots", sequences.pool_slots}, {"width - 1 + drafts"}, {"channels", channels}});
+  const int drafts = sequences.speculation ? sequences.slot_columns - 1 : 0;
+  check.that(history.size(1) >= width - 1 + drafts, name, " needs ", width - 1 + drafts,
+             " rows for width ", width, " and ", drafts, " drafts, got shape ", history.shape());
+  check.floating(name, history);
+  check.writable(name, history);
+  const auto part = [&](const Tensor& weights) {
+    return static_cast<const float*>(weights.slice(0, first_channel, channels).data());
+  };
+  return {part(filter.weight),
+          filter.bias.defined() ? part(filter.bias) : nullptr,
+          {history.data(), used_stride(history, 0), used_stride(history, 1), history.stride(2),
+           history.dtype()},
+          width,
+          filter.silu};
+}
+
+NormPart check_norm(const Checker& check, const OutputNorm& norm, const HeadAxes& axes, Axis dim,
+                    DType activations) {
+  const Rows gate = check_rows(check, "norm.gate", norm.gate, axes, dim);
+  check.dtype("norm.gate", norm.gate, activations);
+  check.that(norm.epsilon > 0 && std::isfinite(norm.epsilon), "norm.epsilon must be positive, got ",
+             norm.epsilon);
+  return {gate, check.weights("norm.weight", norm.weight, {dim}), norm.epsilon, norm.activation};
+}
+
+HeadAxes value_axes(const DeltaRuleCall& call) {
+  return {{"tokens", call.sequences.rows},
+          {"value_heads", call.value_heads},
+          Axis{"key_heads", call.key_heads}};
+}
+
+void check_head_sizes(const Checker& check, const DeltaRuleArgs& args, DeltaRuleCall& call) {
+  check.shape("q", args.q, {{"tokens"}, {"key_heads"}, {"key_dim"}});
+  call.key_heads = check.count("key_heads", args.q.size(1), 1, kMaxHeads);
+  call.key_dim = check.count("key_dim", args.q.size(2), 1, kMaxHeadDim);
+  const bool split = args.v.rank() == 4;
+  if (!split)
+    check.shape("v", args.v, {{"tokens", args.q.size(0)}, {"value_heads"}, {"value_dim"}});
+  const std::int64_t heads = args.v.size(1) * (split ? args.v.size(2) : 1);
+  call.value_heads = check.count("value_heads", heads, 1, kMaxHeads);
+  call.value_dim = check.count("value_dim", args.v.size(split ? 3 : 2), 1, kMaxHeadDim);
+  check.that(call.value_heads % call.key_heads == 0, "v has ", call.value_heads,
+             " heads, which must be a multiple of q's ", call.key_heads);
+}
+
+StatePool check_state(const Checker& check, const DeltaRuleArgs& args, const DeltaRuleCall& call) {
+  const Axis heads{"value_heads", call.value_heads};
+  const Axis values{"value_dim", call.value_dim};
+  const Axis keys{"key_dim", call.key_dim};
+  const bool keys_last = args.state_order == StateOrder::kValueKey;
+  const Tensor& state = args.state;
+  check.shape("state", state,
+              {{"slots"}, heads, keys_last ? values : keys, keys_last ? keys : values});
+  check.floating("state", state);
+  check.last_axis_contiguous("state", state);
+  check.writable("state", state);
+  return {state.data(),
+          used_stride(state, 0),
+          used_stride(state, 1),
+          keys_last ? state.stride(2) : 1,
+          keys_last ? 1 : state.stride(2),
+          state.dtype()};
+}
+
+void check_gates(const Checker& check, const DeltaRuleArgs& args, DeltaRuleCall& call) {
+  const HeadAxes axes = value_axes(call);
+  const Axis key_dim{"key_dim", call.key_dim};
+  const auto gate_rows = [&](const char* name, const Tensor& tensor, std::optional<Axis> dim) {
+    const Rows rows = check_rows(check, name, tensor, axes, dim);
+    check.that(rows.dtype == call.q.dtype || rows.dtype == DType::kF32, name,
+               " must have q's type (", call.q.dtype, ") or f32, got ", rows.dtype);
+    check_distinct(check, args.output, name, tensor);
+    return rows;
+  };
+  call.per_channel = args.channel_decay.defined();
+  check.that(call.per_channel != args.head_decay.defined(),
+             "give exactly one of head_decay and channel_decay");
+  call.decay = call.per_channel ? gate_rows("channel_decay", args.channel_decay, key_dim)
+                                : gate_rows("head_decay", args.head_decay, std::nullopt);
+  call.beta = gate_rows("beta", args.beta, std::nullopt);
+  call.beta_sigmoid = args.beta_sigmoid;
+
+  call.decay_gate = args.decay_gate;
+  if (args.decay_gate == DecayGate::kIdentity) {
+    check.that(!args.a_log.defined() && !args.dt_bias.defined(),
+               "the identity decay gate takes neither a_log nor dt_bias");
+  } else {
+    call.a_log = check.weights("a_log", args.a_log, {axes.heads});
+    call.dt_bias = call.per_channel ? check.weights("dt_bias", args.dt_bias, {axes.heads, key_dim})
+                                    : check.weights("dt_bias", args.dt_bias, {axes.heads});
+  }
+  call.lower_bound = args.lower_bound;
+  if (args.decay_gate == DecayGate::kBounded) {
+    check.that(args.lower_bound < 0 && std::isfinite(args.lower_bound),
+               "the bounded decay gate needs a negative lower_bound, got ", args.lower_bound);
+  } else {
+    check.that(args.lower_bound == 0, "lower_bound is only for the bounded decay gate");
+  }
+}
+
+DeltaRuleCall check_rule(const Checker& check, const Batch& batch, const DeltaRuleArgs& args) {
+  DeltaRuleCall call;
+  check_head_sizes(check, args, call);
+  call.state = check_state(check, args, call);
+  call.sequences = check.sequences(batch, args.q.size(0), args.state.size(0));
+
+  const HeadAxes values = value_axes(call);
+  const HeadAxes keys{values.tokens, {"key_heads", call.key_heads}, std::nullopt};
+  const auto activation = [&](const char* name, const Tensor& tensor, const HeadAxes& axes,
+                              Axis dim) {
+    const Rows rows = check_rows(check, name, tensor, axes, dim);
+    check.that(rows.dtype == args.q.dtype(), name, " must have q's type (", args.q.dtype(),
+               "), got ", rows.dtype);
+    if (&tensor != &args.output) check_distinct(check, args.output, name, tensor);
+    return rows;
+  };
+  call.q = activation("q", args.q, keys, {"key_dim", call.key_dim});
+  call.k = activation("k", args.k, keys, {"key_dim", call.key_dim});
+  call.v = activation("v", args.v, values, {"value_dim", call.value_dim});
+  call.output = activation("output", args.output, values, {"value_dim", call.value_dim});
+  check.writable("output", args.output);
+  check_gates(check, args, call);
+  return call;
+}
+
+}  // namespace
+
+void causal_conv(Step& step, const Batch& batch, const CausalConvArgs& args) {
+  const Checker check(step, "causal_conv");
+  check.shape("input", args.input, {{"tokens"}, {"channels"}});
+  const int channels = check.count("channels", args.input.size(1), 1, kMaxChannels);
+  const auto one_head = [&](const char* name, const Tensor& tensor) {
+    check.shape(name, tensor, {{"tokens", args.input.size(0)}, {"channels", channels}});
+    check.floating(name, tensor);
+    check.dtype(name, tensor, args.input.dtype());
+    check.last_axis_contiguous(name, tensor);
+    return Rows{tensor.data(), used_stride(tensor, 0), 0, 0, 1, tensor.dtype()};
+  };
+  const Rows input = one_head("input", args.input);
+  const Rows output = one_head("output", args.output);
+  check.writable("output", args.output);
+  check_distinct(check, args.output, "input", args.input);
+  check_filter(check, args.filter, channels);
+  check.shape("history", args.history, {{"slots"}, {"width - 1 + drafts"}, {"channels", channels}});
+  const Sequences sequences = check.sequences(batch, args.input.size(0), args.history.size(0));
+  const ConvPart conv =
+      check_conv_part(check, "history", args.history, args.filter, sequences, 0, channels);
+  if (sequences.rows > 0) {
+    step.backend.causal_conv(step, {sequences, 1, channels, input, output, conv});
+  }
+}
+
+void delta_rule(Step& step, const Batch& batch, const DeltaRuleArgs& args) {
+  const DeltaRuleCall call = check_rule(Checker(step, "delta_rule"), batch, args);
+  if (call.sequences.rows > 0) step.backend.delta_rule(step, call);
+}
+
+void gated_norm(Step& step, const GatedNormArgs& args) {
+  const Checker check(step, "gated_norm");
+  check.shape("input", args.input, {{"tokens"}, {"heads"}, {"dim"}});
+  NormCall call;
+  call.rows = check.count("the number of tokens", args.input.size(0), 0, kMaxNormRows);
+  call.heads = check.count("heads", args.input.size(1), 1, kMaxHeads);
+  call.dim = check.count("dim", args.input.size(2), 1, kMaxHeadDim);
+  const Axis dim{"dim", call.dim};
+  HeadAxes axes{{"tokens", call.rows}, {"heads", call.heads}, std::nullopt};
+  call.input = check_rows(check, "input", args.input, axes, dim);
+  call.output = check_rows(check, "output", args.output, axes, dim);
+  check.dtype("output", args.output, args.input.dtype());
+  check.writable("output", args.output);
+  check_distinct(check, args.output, "norm.gate", args.norm.gate);
+  const Tensor& gate = args.norm.gate;
+  if (gate.rank() == 4 && gate.size(1) > 0 && call.heads % gate.size(1) == 0) {
+    axes.groups = Axis{"groups", gate.size(1)};
+  }
+  call.norm = check_norm(check, args.norm, axes, dim, args.input.dtype());
+  if (call.rows > 0) step.backend.gated_norm(step, call);
+}
+
+void delta_mixer(Step& step, const Batch& batch, const DeltaMixerArgs& args) {
+  const Checker check(step, "delta_mixer");
+  MixerCall call;
+  call.rule = check_rule(check, batch, args.rule);
+  const DeltaRuleCall& rule = call.rule;
+  const std::int64_t keys = std::int64_t{rule.key_heads} * rule.key_dim;
+  const std::int64_t values = std::int64_t{rule.value_heads} * rule.value_dim;
+  check_filter(check, args.filter, 2 * keys + values);
+  const auto part = [&](const char* name, const Tensor& history, std::int64_t first,
+                        std::int64_t channels) {
+    return check_conv_part(check, name, history, args.filter, rule.sequences, first, channels);
+  };
+  call.q_conv = part("q_history", args.q_history, 0, keys);
+  call.k_conv = part("k_history", args.k_history, keys, keys);
+  call.v_conv = part("v_history", args.v_history, 2 * keys, values);
+  call.norm =
+      check_norm(check, args.norm, value_axes(rule), {"value_dim", rule.value_dim}, rule.q.dtype);
+  check_distinct(check, args.rule.output, "norm.gate", args.norm.gate);
+  if (rule.sequences.rows > 0) step.backend.delta_mixer(step, call);
+}
+
+}  // namespace attnkit::ops

@@ -1,0 +1,34 @@
+#include "core/context_state.hpp"
+#include "ops/step_ops.hpp"
+
+namespace attnkit::ops {
+
+void causal_conv(Context& context, const Batch& batch, const CausalConvArgs& args) {
+  run_step(context, "causal_conv", [&](Step& step) { causal_conv(step, batch, args); });
+}
+
+void delta_rule(Context& context, const Batch& batch, const DeltaRuleArgs& args) {
+  run_step(context, "delta_rule", [&](Step& step) { delta_rule(step, batch, args); });
+}
+
+void gated_norm(Context& context, const GatedNormArgs& args) {
+  run_step(context, "gated_norm", [&](Step& step) { gated_norm(step, args); });
+}
+
+void delta_mixer(Context& context, const Batch& batch, const DeltaMixerArgs& args) {
+  run_step(context, "delta_mixer", [&](Step& step) { delta_mixer(step, batch, args); });
+}
+
+std::size_t workspace_bytes(Context& context, const Batch& batch, const CausalConvArgs& args) {
+  return plan_step(context, [&](Step& step) { causal_conv(step, batch, args); });
+}
+
+std::size_t workspace_bytes(Context& context, const Batch& batch, const DeltaRuleArgs& args) {
+  return plan_step(context, [&](Step& step) { delta_rule(step, batch, args); });
+}
+
+std::size_t workspace_bytes(Context& context, const Batch& batch, const DeltaMixerArgs& args) {
+  return plan_step(context, [&](Step& step) { delta_mixer(step, batch, args); });
+}
+
+}  // namespace attnkit::ops
