@@ -1,0 +1,60 @@
+#include "reference/operations.hpp"
+#include "reference/support.hpp"
+
+namespace attnkit::reference {
+namespace {
+
+double rounded_to(DType dtype, double value) {
+  double storage = 0;
+  store_element(&storage, dtype, 0, value);
+  return load_element(&storage, dtype, 0);
+}
+
+void convolve_channel(const ConvCall& call, const Sequence& sequence, int channel) {
+  const ConvPart& conv = call.conv;
+  const HistoryPool& pool = conv.history;
+  const int past = conv.width - 1;
+  const auto index_in = [&](const Rows& rows, int token) {
+    return rows.offset(sequence.begin + token, channel / call.dim) + channel % call.dim;
+  };
+
+  // The history, then the new inputs.
+  Vector signal(past + sequence.length);
+  for (int row = 0; row < past && !sequence.fresh; ++row) {
+    const std::int64_t index = pool.offset(sequence.slot, sequence.resume_row + row, channel);
+    signal[row] = load_element(pool.data, pool.dtype, index);
+  }
+  for (int token = 0; token < sequence.length; ++token) {
+    const double input =
+        load_element(call.input.data, call.input.dtype, index_in(call.input, token));
+    signal[past + token] = rounded_to(pool.dtype, input);
+  }
+
+  const float* taps = conv.weight + std::int64_t{channel} * conv.width;
+  for (int token = 0; token < sequence.length; ++token) {
+    double sum = conv.bias != nullptr ? conv.bias[channel] : 0;
+    for (int tap = 0; tap < conv.width; ++tap) sum += taps[tap] * signal[token + tap];
+    store_element(call.output.data, call.output.dtype, index_in(call.output, token),
+                  conv.silu ? silu(sum) : sum);
+  }
+
+  // A speculative sequence is only sure of its first token, so it must be able to resume after any.
+  const int dropped = sequence.speculative ? 1 : sequence.length;
+  for (int row = 0; row < past + sequence.length - dropped; ++row) {
+    store_element(pool.data, pool.dtype, pool.offset(sequence.slot, row, channel),
+                  signal[dropped + row]);
+  }
+}
+
+}  // namespace
+
+void causal_conv(const ConvCall& call) {
+  clear_rows(call.output, call.sequences.rows, call.heads, call.dim);
+  const int channels = call.heads * call.dim;
+  for_each_task(std::int64_t{call.sequences.count} * channels, [&](std::int64_t task) {
+    const Sequence sequence = call.sequences.at(static_cast<int>(task / channels));
+    if (sequence.live()) convolve_channel(call, sequence, static_cast<int>(task % channels));
+  });
+}
+
+}  // namespace attnkit::reference

@@ -1,0 +1,72 @@
+#include <cstddef>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "reference/operations.hpp"
+#include "reference/support.hpp"
+
+namespace attnkit::reference {
+namespace {
+
+// One output's weights in the checkpoint's own type: as doubles they would take four times more.
+struct WeightRow {
+  DType dtype;
+  std::vector<std::byte> bytes;
+};
+
+class ExactMatrix final : public PackedMatrix {
+ public:
+  ExactMatrix(std::vector<WeightRow> rows, std::int64_t inputs)
+      : PackedMatrix(static_cast<std::int64_t>(rows.size()), inputs), rows_(std::move(rows)) {}
+
+  Vector row(std::int64_t output) const {
+    const WeightRow& stored = rows_[output];
+    Vector values(inputs());
+    for (std::int64_t i = 0; i < inputs(); ++i) {
+      values[i] = load_element(stored.bytes.data(), stored.dtype, i);
+    }
+    return values;
+  }
+
+ private:
+  std::vector<WeightRow> rows_;
+};
+
+double dot(const double* a, const double* b, std::int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+}  // namespace
+
+std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks) {
+  require(!blocks.empty(), "a projection needs at least one block of weights");
+  const std::int64_t inputs = blocks.front().size(1);
+  std::vector<WeightRow> rows;
+  for (const Tensor& block : blocks) {
+    for (std::int64_t i = 0; i < block.size(0); ++i) {
+      rows.push_back({block.dtype(), std::vector<std::byte>(inputs * size_of(block.dtype()))});
+      convert(Tensor(rows.back().bytes.data(), block.dtype(), {inputs}), block.select(0, i));
+    }
+  }
+  return std::make_unique<ExactMatrix>(std::move(rows), inputs);
+}
+
+void linear(const LinearCall& call) {
+  const auto& matrix = static_cast<const ExactMatrix&>(*call.weight);
+  const std::int64_t inputs = matrix.inputs();
+  Vector x(call.input.numel());
+  convert(Tensor(x.data(), DType::kF64, call.input.shape()), call.input);
+  const Tensor& y = call.output;
+  for_each_task(matrix.outputs(), [&](std::int64_t output) {
+    const Vector weights = matrix.row(output);
+    for (std::int64_t token = 0; token < y.size(0); ++token) {
+      store_element(y.data(), y.dtype(), token * y.stride(0) + output,
+                    dot(weights.data(), x.data() + token * inputs, inputs));
+    }
+  });
+}
+
+}  // namespace attnkit::reference

@@ -1,0 +1,20 @@
+// Every operation in float64, one token at a time, written to be read. They define the results of
+// the other back ends and share no arithmetic with them. Unlike those, they use the heap.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "core/backend.hpp"
+
+namespace attnkit::reference {
+
+/// Keeps the weights exactly as they come.
+std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks);
+
+void linear(const LinearCall& call);
+void causal_conv(const ConvCall& call);
+void delta_rule(const DeltaRuleCall& call);
+void gated_norm(const NormCall& call);
+
+}  // namespace attnkit::reference
