@@ -1,0 +1,127 @@
+// The CUDA back end: it makes its device current, chooses kernels and runs them.
+#include "core/backend.hpp"
+
+#include <optional>
+#include <utility>
+
+#include "cuda/choice.hpp"
+#include "cuda/chunked/chunked.hpp"
+#include "cuda/device.hpp"
+#include "cuda/kernels.hpp"
+#include "cuda/linear.hpp"
+#include "cuda/recording.hpp"
+#include "cuda/status.hpp"
+
+namespace attnkit::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  /// The device must be current.
+  CudaBackend(int index, Hardware hardware)
+      : index_(index), hardware_(std::move(hardware)), projector_(gpu()) {
+    load_conv_kernels();
+    load_norm_kernels();
+    load_recurrent_kernels();
+    load_general_recurrent_kernel();
+    load_chunked_kernels(gpu());
+  }
+
+  Device device() const override { return {DeviceKind::kCuda, index_}; }
+
+  std::string description() const override {
+    return concat(hardware_.name, ", sm_", gpu().compute_capability, ", ", gpu().multiprocessors,
+                  " SMs, ", hardware_.memory_bytes >> 20, " MiB, ",
+                  gpu().hopper() ? "Hopper" : "portable", " kernels");
+  }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    const DeviceGuard guard(index_);
+    std::shared_ptr<void> memory = allocate_on(index_, bytes);
+    check(cudaMemsetAsync(memory.get(), 0, bytes, setup_stream_.get()), "clear memory");
+    synchronize(setup_stream_.get());
+    return memory;
+  }
+
+  void copy_bytes(void* to, const void* from, std::size_t bytes, void* stream) override {
+    const DeviceGuard guard(index_);
+    copy_and_wait(to, from, bytes, static_cast<cudaStream_t>(stream));
+  }
+
+  void synchronize(void* stream) override {
+    const DeviceGuard guard(index_);
+    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "finish the stream's work");
+  }
+
+  std::unique_ptr<Recording> record(std::function<void(void*)> work) override {
+    return record_graph(index_, work);
+  }
+
+  std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks, DType activations) override {
+    const DeviceGuard guard(index_);
+    return upload_matrix(index_, blocks, activations, setup_stream_.get());
+  }
+
+  void linear(Step& step, const LinearCall& call) override {
+    const DeviceGuard guard(index_);
+    projector_.run(step, call);
+  }
+
+  void causal_conv(Step& step, const ConvCall& call) override {
+    const DeviceGuard guard(index_);
+    run_conv(step, gpu(), call, choose_conv(call, step.log));
+  }
+
+  void gated_norm(Step& step, const NormCall& call) override {
+    const DeviceGuard guard(index_);
+    run_norm(step, gpu(), call, choose_norm(call, step.log));
+  }
+
+  void delta_rule(Step& step, const DeltaRuleCall& call) override {
+    const DeviceGuard guard(index_);
+    const RuleRoute route = choose_rule(gpu(), call, chunked_declines(gpu(), call), step.log);
+    if (route.recurrent == RecurrentKernel::kGeneral) {
+      run_general_recurrent(step, gpu(), call, route);
+    } else {
+      run_recurrent(step, gpu(), call, route);
+    }
+    if (route.chunked) run_chunked(step, gpu(), call);
+  }
+
+  void delta_mixer(Step& step, const MixerCall& call) override {
+    const DeviceGuard guard(index_);
+    const std::optional<MixerRoute> route =
+        choose_mixer(gpu(), call, chunked_declines(gpu(), call), step.log);
+    if (!route) {
+      Backend::delta_mixer(step, call);
+      return;
+    }
+    run_recurrent(step, gpu(), call, *route);
+    if (route->chunked) run_chunked(step, gpu(), call);
+  }
+
+ private:
+  const Gpu& gpu() const { return hardware_.gpu; }
+
+  int index_;
+  Hardware hardware_;
+  Projector projector_;
+  // Clearing memory and uploading weights need not wait for the caller's streams.
+  Stream setup_stream_ = make_stream(cudaStreamNonBlocking);
+};
+
+}  // namespace
+}  // namespace attnkit::cuda
+
+extern "C" int attnkit_cuda_device_count() { return attnkit::cuda::count_devices(); }
+
+extern "C" attnkit::Backend* attnkit_cuda_make_backend(int index,
+                                                       const attnkit::ContextOptions* options) {
+  using namespace attnkit::cuda;
+  Hardware hardware = query_hardware(index);
+  require_supported(hardware.gpu, hardware.name);
+  const DeviceGuard guard(index);
+  // Code that was compiled for an older GPU lacks the waits that Hopper's launches rely on.
+  hardware.gpu.portable = options->portable || compiled_capability() < 90;
+  return new CudaBackend(index, std::move(hardware));
+}

@@ -1,0 +1,127 @@
+#include "cuda/choice.hpp"
+
+#include <initializer_list>
+
+#include "core/fail.hpp"
+
+namespace attnkit::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+constexpr int kVectorBytes = 16;
+constexpr int kMaxClusterBlocks = 8;
+
+// Logs the verdict on one kernel of a list, and says whether it takes the call.
+bool accepts(KernelLog& log, const char* kernel, const char* refusal) {
+  log.declined(kernel, refusal);
+  return refusal == nullptr;
+}
+
+// Whether the data, and every step from it, is aligned to vectors of `length` elements.
+bool aligned(const void* data, DType dtype, std::initializer_list<std::int64_t> steps, int length) {
+  for (const std::int64_t step : steps) {
+    if (step % length != 0) return false;
+  }
+  return reinterpret_cast<std::uintptr_t>(data) % (length * size_of(dtype)) == 0;
+}
+
+const char* vectors_decline(std::initializer_list<Rows> tensors, int dim) {
+  for (const Rows& rows : tensors) {
+    const int length = kVectorBytes / static_cast<int>(size_of(rows.dtype));
+    if (!aligned(rows.data, rows.dtype,
+                 {rows.token_stride, rows.group_stride, rows.head_stride, dim}, length)) {
+      return "rows are not made of aligned 16-byte vectors";
+    }
+  }
+  return nullptr;
+}
+
+const char* width_declines(const ConvPart& conv) {
+  return conv.width > kTunedConvWidth ? "the filter is wider than 4" : nullptr;
+}
+
+const char* registers_decline(const DeltaRuleCall& call) {
+  if (call.key_dim != kTunedHeadDim || call.value_dim != kTunedHeadDim) {
+    return "the head size is not 128";
+  }
+  const StatePool& pool = call.state;
+  const std::int64_t line_stride = pool.key_stride == 1 ? pool.value_stride : pool.key_stride;
+  if (!aligned(pool.data, pool.dtype, {pool.slot_stride, pool.head_stride, line_stride}, 4)) {
+    return "the state pool is not aligned to 4 elements";
+  }
+  return nullptr;
+}
+
+const char* chunks_are_useless(const Sequences& sequences) {
+  if (sequences.max_length <= kMaxSteppedLength) return "every sequence is short";
+  if (sequences.speculation && sequences.speculative == nullptr) {
+    return "every sequence is speculative";
+  }
+  return nullptr;
+}
+
+bool should_split_heads(const Gpu& gpu, const DeltaRuleCall& call) {
+  // A share of a head in [key, value] order would be too narrow for whole memory sectors.
+  const std::int64_t heads = std::int64_t{call.sequences.count} * call.value_heads;
+  return call.state.key_stride == 1 && heads < gpu.multiprocessors;
+}
+
+int cluster_blocks(const Gpu& gpu, const DeltaRuleCall& call) {
+  const int heads = call.value_heads / call.key_heads;
+  int blocks = gpu.hopper() ? kMaxClusterBlocks : 1;
+  while (heads % blocks != 0) --blocks;
+  return blocks;
+}
+
+}  // namespace
+
+void require_supported(const Gpu& gpu, std::string_view name) {
+  if (gpu.compute_capability >= kOldestCapability) return;
+  fail(ErrorKind::kUnsupported, name, " has compute capability ", gpu.compute_capability / 10, ".",
+       gpu.compute_capability % 10,
+       ", but attnkit needs 8.0 or later for bf16 tensor cores and asynchronous copies");
+}
+
+Access choose_conv(const ConvCall& call, KernelLog& log) {
+  const char* refusal = width_declines(call.conv);
+  if (refusal == nullptr) refusal = vectors_decline({call.input, call.output}, call.dim);
+  if (accepts(log, "cuda_conv_vector", refusal)) return Access::kVector;
+  log.ran("cuda_conv_general");
+  return Access::kScalar;
+}
+
+Access choose_norm(const NormCall& call, KernelLog& log) {
+  const char* refusal = vectors_decline({call.input, call.output, call.norm.gate}, call.dim);
+  if (accepts(log, "cuda_norm_vector", refusal)) return Access::kVector;
+  log.ran("cuda_norm_general");
+  return Access::kScalar;
+}
+
+RuleRoute choose_rule(const Gpu& gpu, const DeltaRuleCall& call, const char* chunked_refusal,
+                      KernelLog& log) {
+  const char* useless = chunks_are_useless(call.sequences);
+  const char* refusal = useless != nullptr ? useless : chunked_refusal;
+  if (refusal != nullptr) log.declined("cuda_chunked", refusal);
+  const bool chunked = refusal == nullptr;
+  if (!accepts(log, "cuda_recurrent", registers_decline(call))) {
+    log.ran("cuda_recurrent_general");
+    return {RecurrentKernel::kGeneral, chunked};
+  }
+  const bool split = should_split_heads(gpu, call);
+  return {split ? RecurrentKernel::kSplitHead : RecurrentKernel::kWholeHead, chunked};
+}
+
+std::optional<MixerRoute> choose_mixer(const Gpu& gpu, const MixerCall& call,
+                                       const char* chunked_refusal, KernelLog& log) {
+  const char* useless = chunks_are_useless(call.rule.sequences);
+  const char* no_chunks = useless != nullptr ? useless : chunked_refusal;
+  if (no_chunks != nullptr) log.declined("cuda_chunked_mixer", no_chunks);
+  // Composed, long sequences may still reach the chunked delta rule.
+  if (useless == nullptr && chunked_refusal != nullptr) return std::nullopt;
+  const char* refusal = registers_decline(call.rule);
+  if (refusal == nullptr) refusal = width_declines(call.q_conv);
+  if (!accepts(log, "cuda_recurrent_mixer", refusal)) return std::nullopt;
+  return MixerRoute{cluster_blocks(gpu, call.rule), no_chunks == nullptr};
+}
+
+}  // namespace attnkit::cuda

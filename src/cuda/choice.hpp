@@ -1,0 +1,57 @@
+// Which kernels take a call. Each function goes down an ordered list and logs why it passes a
+// kernel over. Nothing here needs CUDA, so choices are tested without a GPU.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/calls.hpp"
+#include "core/step.hpp"
+#include "cuda/gpu.hpp"
+
+namespace attnkit::cuda {
+
+/// The head size of the recurrent kernels that hold the state in registers.
+constexpr int kTunedHeadDim = 128;
+/// The widest filter of the fast convolution and of the fused mixer.
+constexpr int kTunedConvWidth = 4;
+
+/// Throws kUnsupported, naming the GPU, if no kernel runs on it.
+void require_supported(const Gpu& gpu, std::string_view name);
+
+enum class Access : std::uint8_t {
+  kVector,  // 16 bytes at a time
+  kScalar,  // any layout
+};
+
+Access choose_conv(const ConvCall& call, KernelLog& log);
+Access choose_norm(const NormCall& call, KernelLog& log);
+
+enum class RecurrentKernel : std::uint8_t {
+  kSplitHead,  // several blocks per head, to spread a small batch over the GPU
+  kWholeHead,
+  kGeneral,  // any size and alignment
+};
+
+struct RuleRoute {
+  RecurrentKernel recurrent = RecurrentKernel::kGeneral;
+  bool chunked = false;  // the chunked kernels take the sequences that `is_chunked` selects
+};
+
+/// `chunked_refusal` is what `chunked_declines` says of the call.
+RuleRoute choose_rule(const Gpu& gpu, const DeltaRuleCall& call, const char* chunked_refusal,
+                      KernelLog& log);
+
+struct MixerRoute {
+  /// The value heads of a key head share its convolution history. This many blocks, in one cluster,
+  /// divide them.
+  int cluster_blocks = 1;
+  bool chunked = false;
+};
+
+/// Nothing if the mixer has to be composed of the plain operations.
+std::optional<MixerRoute> choose_mixer(const Gpu& gpu, const MixerCall& call,
+                                       const char* chunked_refusal, KernelLog& log);
+
+}  // namespace attnkit::cuda

@@ -1,0 +1,58 @@
+// Projections through cuBLASLt.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "core/backend.hpp"
+#include "cuda/device.hpp"
+
+namespace attnkit::cuda {
+
+/// Stacks `blocks` on device `index` as one row-major matrix of type `dtype`.
+std::unique_ptr<PackedMatrix> upload_matrix(int index, std::span<const Tensor> blocks, DType dtype,
+                                            cudaStream_t stream);
+
+/// A cuBLASLt handle for the current device, and the algorithms chosen so far.
+class Projector {
+ public:
+  explicit Projector(const Gpu& gpu);
+
+  void run(Step& step, const LinearCall& call);
+
+ private:
+  /// All that the choice of an algorithm depends on.
+  struct Problem {
+    DType dtype;
+    std::int64_t tokens, inputs, outputs;
+    std::int64_t input_stride, output_stride;
+    std::uint32_t input_alignment, output_alignment;  // in bytes
+
+    auto operator<=>(const Problem&) const = default;
+  };
+
+  using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+  struct Plan {
+    Layout weight, input, output;
+    cublasLtMatmulAlgo_t algorithm;
+  };
+
+  static Layout make_layout(DType dtype, std::int64_t rows, std::int64_t columns,
+                            std::int64_t row_stride);
+  Plan make_plan(const Problem& problem) const;
+  const Plan& plan_for(const Problem& problem);
+
+  std::size_t workspace_bytes_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
+  std::map<Problem, Plan> plans_;
+};
+
+}  // namespace attnkit::cuda
