@@ -1,0 +1,127 @@
+#include <cstddef>
+
+#include "core/context_state.hpp"
+#include "core/elements.hpp"
+#include "ops/step_ops.hpp"
+#include "support/host_tensors.hpp"
+#include "support/staging.hpp"
+#include "support/targets.hpp"
+
+namespace attnkit::test {
+namespace {
+
+struct Block {
+  int rows;
+  DType dtype;
+};
+
+struct LinearCase {
+  DType dtype = DType::kBF16;
+  std::vector<int> tokens = {1, 5};
+  int inputs = 192;
+  std::vector<Block> blocks = {{96, DType::kBF16}};
+  int gap = 0;  // elements between rows; an odd one also misaligns the tensors
+};
+
+// Packs seeded blocks that lie at odd addresses with gaps between rows, as a checkpoint's may, and
+// frees them. `weights` receives their values.
+std::unique_ptr<PackedMatrix> pack_random(Context& context, const LinearCase& c, Random& random,
+                                          std::vector<double>& weights) {
+  std::vector<std::vector<std::byte>> memory;
+  std::vector<Tensor> blocks;
+  for (const Block& block : c.blocks) {
+    const Array values =
+        Array::normal(random, {block.rows, c.inputs}, 0.05).rounded_to(block.dtype);
+    weights.insert(weights.end(), values.values().begin(), values.values().end());
+    memory.emplace_back(block.rows * (c.inputs + 3) * size_of(block.dtype) + 1, std::byte{0xFF});
+    blocks.push_back(Tensor(memory.back().data() + 1, block.dtype, {block.rows, c.inputs + 3})
+                         .slice(1, 0, c.inputs));
+    convert(blocks.back(), values.tensor());
+  }
+  return backend_of(context).pack(blocks, c.dtype);
+}
+
+Array product(const Array& input, const std::vector<double>& weights, std::int64_t outputs) {
+  const std::int64_t tokens = input.tensor().size(0);
+  Array result(Dims{tokens, outputs});
+  for (std::int64_t token = 0; token < tokens; ++token) {
+    const std::span<const double> x = input.rows(token);
+    const double* weight = weights.data();
+    for (double& sum : result.rows(token)) {
+      for (const double value : x) sum += value * *weight++;
+    }
+  }
+  return result;
+}
+
+void expect_linear_matches(Context& context, const LinearCase& c) {
+  Random random(4);
+  std::vector<double> weights;
+  const std::unique_ptr<PackedMatrix> packed = pack_random(context, c, random, weights);
+  const std::int64_t outputs = std::ssize(weights) / c.inputs;
+  ASSERT_EQ(packed->outputs(), outputs);
+  ASSERT_EQ(packed->inputs(), c.inputs);
+  Staging staging(context);
+  for (const int tokens : c.tokens) {
+    SCOPED_TRACE(concat(c.dtype, " ", tokens, " x ", c.inputs, " -> ", outputs, ", gap ", c.gap));
+    staging.clear();
+    const auto place = [&](const char* name, std::int64_t columns) {
+      return staging.allocate(name, c.dtype, {tokens, columns + c.gap}, c.gap % 2)
+          .slice(1, 0, columns);
+    };
+    const Tensor x = place("the input", c.inputs);
+    const Tensor y = place("the output", outputs);
+    convert(x, Array::normal(random, x.shape()).tensor());
+    staging.upload();
+    const auto body = [&](Step& step) {
+      ops::linear(step, staging.on_device(x), *packed, staging.on_device(y));
+    };
+    context.reserve_workspace(plan_step(context, body));
+    run_step(context, "linear", body);
+    EXPECT_TRUE(staging.download({y}));
+    EXPECT_LE(relative_error(Array(y).values(), product(Array(x), weights, outputs).values()),
+              error_limit(c.dtype))
+        << describe_kernels(context);
+  }
+}
+
+using Linear = TargetTest;
+
+TEST_P(Linear, TokenCounts) {
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+    expect_linear_matches(context(),
+                          {.dtype = dtype, .tokens = {0, 1, 2, 3, 4, 7, 8, 17, 32, 65, 300}});
+  }
+}
+
+TEST_P(Linear, Sizes) {
+  for (const auto& [inputs, outputs] :
+       {std::pair{1, 1}, {7, 33}, {129, 5}, {128, 1000}, {2304, 136}}) {
+    for (const DType dtype : {DType::kBF16, DType::kF32}) {
+      expect_linear_matches(context(), {dtype, {1, 3, 19}, inputs, {{outputs, DType::kBF16}}});
+    }
+  }
+}
+
+// With fp32 activations, no weight may be rounded.
+TEST_P(Linear, StacksBlocksOfMixedTypes) {
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+    expect_linear_matches(context(),
+                          {.dtype = dtype,
+                           .tokens = {1, 21},
+                           .blocks = {{37, DType::kBF16}, {3, DType::kF32}, {50, DType::kF16}}});
+  }
+}
+
+TEST_P(Linear, RowStrides) {
+  for (const int gap : {8, 3}) {
+    for (const DType dtype : {DType::kBF16, DType::kF32}) {
+      expect_linear_matches(context(), {.dtype = dtype, .tokens = {1, 4, 21}, .gap = gap});
+    }
+  }
+}
+
+ATTNKIT_ON_EVERY_TARGET(Linear);
+
+}  // namespace
+}  // namespace attnkit::test
