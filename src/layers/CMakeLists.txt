@@ -1,0 +1,10 @@
+target_sources(attnkit PRIVATE
+  cache.cpp
+  delta_mixer.cpp
+  gdn.cpp
+  kda.cpp
+  layer.cpp
+  model_config.cpp
+  projection.cpp
+  seeded.cpp
+  weights.cpp)

@@ -1,0 +1,189 @@
+#include "attnkit/layer.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/context_state.hpp"
+#include "core/elements.hpp"
+#include "io/checkpoint_state.hpp"
+#include "layers/layer_body.hpp"
+#include "layers/model_config.hpp"
+#include "ops/checker.hpp"
+
+namespace attnkit {
+namespace {
+
+using detail::LayerBody;
+
+// Runs `work`, and puts the layer's index in front of any error.
+template <class Work>
+auto in_layer(int index, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail(error.kind(), "layer ", index, ": ", error.what());
+  }
+}
+
+const LayerBody& checked(const std::shared_ptr<const LayerBody>& body) {
+  require(body != nullptr, "the layer was moved from");
+  return *body;
+}
+
+void check_options(const LayerOptions& options, Device device) {
+  require(options.dtype == DType::kF64 ? device.kind == DeviceKind::kReference
+                                       : is_floating(options.dtype),
+          "dtype must be bf16, f16 or f32 on ", device, ", got ", options.dtype);
+  const int ranks = options.tensor_parallel_size;
+  require(ranks >= 1, "tensor_parallel_size must be at least 1, got ", ranks);
+  require(options.tensor_parallel_rank >= 0 && options.tensor_parallel_rank < ranks,
+          "tensor_parallel_rank must be from 0 to ", ranks - 1, ", got ",
+          options.tensor_parallel_rank);
+  if (ranks > 1 && !options.partial_output) {
+    fail(ErrorKind::kUnsupported, "summing over ", ranks,
+         " ranks is not supported yet; set partial_output and add the ranks' outputs");
+  }
+}
+
+void check_and_forward(const LayerBody& body, Step& step, const Batch& batch, const Tensor& input,
+                       const Cache& cache, const Tensor& output) {
+  const LayerBody::Identity& layer = body.identity();
+  require(step.backend.device() == layer.device, "it was loaded for ", layer.device,
+          ", but the context is on ", step.backend.device());
+  const ops::Checker check(step, "forward");
+  const auto check_rows = [&](const char* name, const Tensor& tensor, ops::Axis tokens) {
+    check.shape(name, tensor, {tokens, {"hidden_size", layer.info.hidden_size}});
+    check.dtype(name, tensor, layer.dtype);
+    check.last_axis_contiguous(name, tensor);
+  };
+  check_rows("input", input, {"tokens"});
+  check_rows("output", output, {"tokens", input.size(0)});
+  check.writable("output", output);
+  body.forward(step, batch, input, cache, output);
+}
+
+// Tensors without memory, for planning. Kernels choose by alignment, so they can lack it.
+struct Placeholders {
+  Device device;
+  bool aligned;
+
+  Tensor operator()(DType dtype, const Dims& shape) const {
+    const std::uintptr_t address = aligned ? 0 : size_of(dtype);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return {reinterpret_cast<void*>(address), dtype, shape, device};
+  }
+};
+
+// Decode and not, each with and without speculation.
+std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t sequences,
+                                    std::int64_t drafts) {
+  std::vector<Batch> batches;
+  for (const bool speculation : {false, true}) {
+    Batch batch{.offsets = tensor(DType::kI32, {sequences + 1}),
+                .slots = tensor(DType::kI32, {sequences, speculation ? 1 + drafts : 1})};
+    if (speculation) batch.accepted = tensor(DType::kI32, {sequences});
+    batches.push_back(batch);
+    batch.max_length = 1;
+    batches.push_back(batch);
+  }
+  return batches;
+}
+
+// Both state orders, with a wide and a narrow state.
+std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& tensor,
+                                   std::int64_t slots, std::int64_t drafts) {
+  std::vector<Cache> caches;
+  for (const StateOrder order : {StateOrder::kValueKey, StateOrder::kKeyValue}) {
+    for (const DType state_type : {DType::kF32, DType::kBF16}) {
+      Cache& cache = caches.emplace_back(order);
+      for (const PoolSpec& pool : body.cache_spec({slots, drafts, state_type, order}).pools) {
+        cache.bind(pool.name, tensor(pool.dtype, pool.shape));
+      }
+    }
+  }
+  return caches;
+}
+
+// The most that any case takes, over those that change which kernels run.
+std::size_t plan_workspace(const LayerBody& body, Context& context, std::int64_t tokens,
+                           std::int64_t sequences) {
+  constexpr std::int64_t kDrafts = 1;
+  const LayerBody::Identity& layer = body.identity();
+  std::size_t most = 0;
+  for (const bool aligned : {true, false}) {
+    const Placeholders tensor{layer.device, aligned};
+    const Tensor rows = tensor(layer.dtype, {tokens, layer.info.hidden_size});
+    const std::vector<Batch> batches = planning_batches(tensor, sequences, kDrafts);
+    for (const Cache& cache : planning_caches(body, tensor, sequences + 1, kDrafts)) {
+      for (const Batch& batch : batches) {
+        const auto forward = [&](Step& step) {
+          check_and_forward(body, step, batch, rows, cache, rows);
+        };
+        most = std::max(most, plan_step(context, forward));
+      }
+    }
+  }
+  return most;
+}
+
+}  // namespace
+
+std::vector<LayerInfo> describe_layers(const Checkpoint& checkpoint) {
+  const ModelConfig model(config_of(checkpoint));
+  std::vector<LayerInfo> layers;
+  for (int index = 0; index < model.layer_count(); ++index) {
+    try {
+      layers.push_back(model.blueprint(index)->info(index));
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kUnsupported) throw;
+      const std::int64_t hidden_size = model.fields()["hidden_size"] ? model.hidden_size() : 0;
+      layers.push_back({index, model.layer_type(index), false, error.what(), hidden_size});
+    }
+  }
+  return layers;
+}
+
+Layer::Layer(std::shared_ptr<const LayerBody> body) : body_(std::move(body)) {}
+
+Layer Layer::load(Context& context, const Checkpoint& checkpoint, int index,
+                  const LayerOptions& options) {
+  return in_layer(index, [&] {
+    check_options(options, context.device());
+    const auto blueprint = ModelConfig(config_of(checkpoint)).blueprint(index);
+    const Weights weights(checkpoint, index, blueprint->weight_table(), options);
+    return Layer(blueprint->build(context,
+                                  {blueprint->info(index), options.dtype, context.device()},
+                                  weights, options.tensor_parallel_size));
+  });
+}
+
+const LayerInfo& Layer::info() const { return checked(body_).identity().info; }
+
+DType Layer::dtype() const { return checked(body_).identity().dtype; }
+
+Device Layer::device() const { return checked(body_).identity().device; }
+
+CacheSpec Layer::cache_spec(const CacheOptions& options) const {
+  return in_layer(info().index, [&] { return body_->cache_spec(options); });
+}
+
+std::size_t Layer::workspace_bytes(Context& context, std::int64_t tokens,
+                                   std::int64_t sequences) const {
+  return in_layer(info().index, [&] {
+    const auto in_range = [](std::int64_t count) { return count >= 0 && count < INT32_MAX; };
+    require(in_range(tokens) && in_range(sequences),
+            "workspace_bytes: tokens and sequences must be from 0 to ", INT32_MAX - 1, ", got ",
+            tokens, " and ", sequences);
+    return plan_workspace(*body_, context, tokens, sequences);
+  });
+}
+
+void Layer::forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
+                    const Tensor& output) const {
+  in_layer(info().index, [&] {
+    run_step(context, "forward",
+             [&](Step& step) { check_and_forward(*body_, step, batch, input, cache, output); });
+  });
+}
+
+}  // namespace attnkit

@@ -1,0 +1,51 @@
+// What a kind of layer implements: a Blueprint from its config, and a LayerBody from its weights.
+// model_config.cpp says which models have which kind; layer.cpp does what all kinds share.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "attnkit/layer.hpp"
+#include "core/step.hpp"
+#include "layers/weight_table.hpp"
+#include "layers/weights.hpp"
+
+namespace attnkit {
+
+/// One rank's share of a layer, packed for a device. Immutable once loaded.
+class detail::LayerBody {
+ public:
+  /// What all kinds have.
+  struct Identity {
+    LayerInfo info;
+    DType dtype;
+    Device device;
+  };
+
+  explicit LayerBody(Identity identity) : identity_(std::move(identity)) {}
+  virtual ~LayerBody() = default;
+
+  const Identity& identity() const { return identity_; }
+
+  virtual CacheSpec cache_spec(const CacheOptions& options) const = 0;
+  /// `input` and `output` have been checked.
+  virtual void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
+                       const Tensor& output) const = 0;
+
+ private:
+  Identity identity_;
+};
+
+/// A layer as its config describes it.
+class Blueprint {
+ public:
+  virtual ~Blueprint() = default;
+
+  virtual LayerInfo info(int index) const = 0;
+  virtual WeightTable weight_table() const = 0;
+  virtual std::unique_ptr<detail::LayerBody> build(Context& context,
+                                                   const detail::LayerBody::Identity& identity,
+                                                   const Weights& weights, int ranks) const = 0;
+};
+
+}  // namespace attnkit

@@ -1,0 +1,117 @@
+#include "layers/model_config.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <string_view>
+
+#include "core/fail.hpp"
+
+namespace attnkit {
+namespace {
+
+constexpr const char* kLinear = "linear_attention";
+constexpr const char* kFull = "full_attention";
+
+using LayerTypes = std::vector<std::string>;
+
+LayerTypes types_by_interval(const Json& fields, int count) {
+  const Json given = fields["full_attention_interval"];
+  const std::int64_t interval = given ? given.integer(1, ModelConfig::kMaxLayers) : 4;
+  LayerTypes types;
+  for (int i = 0; i < count; ++i) types.emplace_back((i + 1) % interval == 0 ? kFull : kLinear);
+  return types;
+}
+
+// Kimi's lists count from 1. Either one is enough.
+LayerTypes types_by_kimi_lists(const Json& fields, int count) {
+  const Json kda = fields["linear_attn_config"]["kda_layers"];
+  const Json full = fields["linear_attn_config"]["full_attn_layers"];
+  if (!kda && !full) kda.reject("a list of layers, as there is no layer_types");
+  LayerTypes types(count, kda ? kFull : kLinear);
+  for (const Json& item : (kda ? kda : full).items()) {
+    const std::int64_t number = item.integer(1, ModelConfig::kMaxLayers);
+    if (number <= count) types[number - 1] = kda ? kLinear : kFull;
+  }
+  return types;
+}
+
+struct Family {
+  std::string_view model_type;
+  std::string_view layer_type;  // which of the model's layers `read` describes
+  std::unique_ptr<Blueprint> (*read)(const ModelConfig& model);
+  LayerTypes (*default_types)(const Json& fields, int count);  // without a layer_types list
+};
+
+constexpr std::array<Family, 6> kFamilies = {{
+    {"kimi_linear", kLinear, read_kimi_linear, types_by_kimi_lists},
+    {"glm5_next", kLinear, read_glm5_next, types_by_interval},
+    {"qwen3_next", kLinear, read_qwen3_next, types_by_interval},
+    {"qwen3_5", kLinear, read_qwen3_5, types_by_interval},
+    {"qwen3_5_moe", kLinear, read_qwen3_5, types_by_interval},
+    {"qwen4_exp", kLinear, read_qwen3_5, types_by_interval},
+}};
+
+const Family* find_family(std::string_view model_type) {
+  constexpr std::string_view kTextOnly = "_text";
+  if (model_type.ends_with(kTextOnly)) model_type.remove_suffix(kTextOnly.size());
+  const auto* family = std::ranges::find(kFamilies, model_type, &Family::model_type);
+  return family == kFamilies.end() ? nullptr : family;
+}
+
+LayerTypes read_layer_types(const Json& fields, const Family* family) {
+  const Json listed = fields["layer_types"];
+  const Json given_count = fields["num_hidden_layers"];
+  const std::vector<Json> items = listed ? listed.items() : std::vector<Json>();
+  const auto count = static_cast<int>(
+      listed && !given_count ? items.size() : given_count.integer(1, ModelConfig::kMaxLayers));
+  if (!listed) {
+    return family != nullptr ? family->default_types(fields, count)
+                             : LayerTypes(count, "attention");
+  }
+  // A longer list is fine: people cut a model down by lowering num_hidden_layers.
+  if (items.empty() || items.size() < static_cast<std::size_t>(count) ||
+      count > ModelConfig::kMaxLayers) {
+    listed.reject("a list with an entry for each of num_hidden_layers");
+  }
+  LayerTypes types;
+  for (int i = 0; i < count; ++i) types.push_back(items[i].string());
+  return types;
+}
+
+}  // namespace
+
+ModelConfig::ModelConfig(const Json& config)
+    : fields_(config["text_config"] ? config["text_config"] : config),
+      model_type_((fields_["model_type"] ? fields_ : config)["model_type"].string()),
+      layer_types_(read_layer_types(fields_, find_family(model_type_))) {}
+
+float ModelConfig::norm_epsilon(float fallback) const {
+  const Json given = fields_["rms_norm_eps"];
+  if (!given) return fallback;
+  if (given.number() < std::numeric_limits<float>::min() || given.number() > 1) {
+    given.reject("above 0 and at most 1");
+  }
+  return static_cast<float>(given.number());
+}
+
+std::unique_ptr<Blueprint> ModelConfig::blueprint(int index) const {
+  require(index >= 0 && index < layer_count(), "the index must be from 0 to ", layer_count() - 1,
+          ", as the model has ", layer_count(), " layers");
+  const Family* family = find_family(model_type_);
+  if (family == nullptr) {
+    std::string known;
+    for (const Family& other : kFamilies) {
+      known += concat(known.empty() ? "" : ", ", other.model_type);
+    }
+    fail(ErrorKind::kUnsupported, "model_type '", model_type_,
+         "' is not supported; expected one of ", known);
+  }
+  if (layer_type(index) != family->layer_type) {
+    fail(ErrorKind::kUnsupported, layer_type(index), " is not supported; only this model's ",
+         family->layer_type, " layers are");
+  }
+  return family->read(*this);
+}
+
+}  // namespace attnkit

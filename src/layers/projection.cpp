@@ -1,0 +1,55 @@
+#include "layers/projection.hpp"
+
+#include "core/context_state.hpp"
+#include "ops/step_ops.hpp"
+
+namespace attnkit {
+namespace {
+
+// In elements: 16 and 128 bytes of a 16-bit type.
+constexpr std::int64_t kPartAlignment = 8;
+constexpr std::int64_t kRowAlignment = 64;
+
+std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace
+
+Tensor scratch_rows(Step& step, DType dtype, std::int64_t tokens, std::int64_t width) {
+  return ops::scratch(step, dtype, {tokens, round_up(width, kRowAlignment)}).slice(1, 0, width);
+}
+
+Projection::Projection(Context& context, const Weights& weights,
+                       std::initializer_list<const char*> parts, DType activations)
+    : working_type_(backend_of(context).working_type(activations)) {
+  const std::int64_t inputs = weights.blocks(*parts.begin()).front().size(1);
+  std::vector<std::uint16_t> zeros(kPartAlignment * inputs);
+  std::vector<Tensor> blocks;
+  std::int64_t rows = 0;
+  for (const char* part : parts) {
+    const std::int64_t begin = rows;
+    for (const Tensor& block : weights.blocks(part)) {
+      blocks.push_back(block);
+      rows += block.size(0);
+    }
+    parts_.push_back({begin, rows - begin});
+    // A lone part gets no filler, as it may be projected into the caller's tensor.
+    const std::int64_t filler = parts.size() > 1 ? round_up(rows, kPartAlignment) - rows : 0;
+    if (filler > 0) blocks.emplace_back(zeros.data(), DType::kBF16, Dims{filler, inputs});
+    rows += filler;
+  }
+  matrix_ = backend_of(context).pack(blocks, activations);
+}
+
+Tensor Projection::operator()(Step& step, const Tensor& input) const {
+  const Tensor output = scratch_rows(step, working_type_, input.size(0), matrix_->outputs());
+  ops::linear(step, input, *matrix_, output);
+  return output;
+}
+
+Tensor Projection::part(const Tensor& projected, int index) const {
+  return projected.slice(1, parts_[index].begin, parts_[index].count);
+}
+
+}  // namespace attnkit

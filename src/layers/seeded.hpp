@@ -1,0 +1,28 @@
+// Checkpoints of made-up weights, for benchmarks, the demo and tests.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "attnkit/checkpoint.hpp"
+#include "layers/delta_mixer.hpp"
+
+namespace attnkit {
+
+// hidden, key_heads, value_heads, key_dim, value_dim, conv_width
+constexpr DeltaSizes kQwen3Next80B{2048, 16, 32, 128, 128, 4};
+constexpr DeltaSizes kKimiLinear48B{2304, 32, 32, 128, 128, 4};
+
+/// The config.json of a model whose only layer is GDN.
+std::string gdn_config(const DeltaSizes& sizes = kQwen3Next80B,
+                       const std::string& model_type = "qwen3_next");
+/// The same for KDA, which takes the key heads' number and size. With "glm5_next" the decay gate is
+/// the bounded one.
+std::string kda_config(const DeltaSizes& sizes = kKimiLinear48B,
+                       const std::string& model_type = "kimi_linear");
+
+/// Owns bf16 tensors for one layer of the config, named and laid out as in released files. They
+/// depend only on the arguments, and are scaled for inputs of unit variance.
+Checkpoint seeded_checkpoint(const std::string& config_json, int layer = 0, std::uint64_t seed = 0);
+
+}  // namespace attnkit

@@ -1,0 +1,157 @@
+#include "layers/weights.hpp"
+
+#include <algorithm>
+#include <string_view>
+
+#include "core/elements.hpp"
+#include "core/fail.hpp"
+
+namespace attnkit {
+namespace {
+
+using Layout = std::vector<WeightSpec>;
+
+// The layer's tensors in the checkpoint.
+struct Found {
+  std::string prefix;
+  std::vector<std::string> names;  // without the prefix
+
+  bool has(const WeightSpec& spec) const { return std::ranges::count(names, spec.name) > 0; }
+};
+
+Found find_tensors(const Checkpoint& checkpoint, int index, const WeightTable& table) {
+  const std::vector<std::string> names = checkpoint.tensor_names();
+  const std::vector<std::string> prefixes = tensor_prefixes(index, table.module);
+  for (const std::string& prefix : prefixes) {
+    Found found{prefix, {}};
+    for (const std::string& name : names) {
+      if (name.starts_with(prefix)) found.names.push_back(name.substr(prefix.size()));
+    }
+    if (!found.names.empty()) return found;
+  }
+  fail(ErrorKind::kInvalidArgument,
+       "the checkpoint has none of this layer's tensors; expected names like '", prefixes.front(),
+       table.layouts.front().front().name, "', but it has ",
+       names.empty() ? "no tensors" : concat("names like '", names.front(), "'"));
+}
+
+// The one with most tensors present, so that an error names what that layout lacks.
+const Layout& closest_layout(const WeightTable& table, const Found& found) {
+  return *std::ranges::max_element(table.layouts, {}, [&](const Layout& layout) {
+    return std::ranges::count_if(layout, [&](const WeightSpec& spec) { return found.has(spec); });
+  });
+}
+
+bool belongs_to_quantisation(std::string_view name) {
+  const auto marks = {"scale", "qweight", "qzeros", "packed", "absmax", "quant", "SCB"};
+  return std::ranges::any_of(
+      marks, [&](const char* mark) { return name.find(mark) != std::string_view::npos; });
+}
+
+// A tensor that the layer would ignore, such as a bias or a scale, would make its output wrong.
+void check_names(const Layout& layout, const Found& found) {
+  std::string unexpected;
+  for (const std::string& name : found.names) {
+    if (std::ranges::count(layout, name, &WeightSpec::name) > 0) continue;
+    unexpected = found.prefix + name;
+    if (belongs_to_quantisation(name)) {
+      fail(ErrorKind::kUnsupported, "tensor '", unexpected,
+           "' shows that the weights are quantised; only bf16, f16 and f32 weights are supported");
+    }
+  }
+  for (const WeightSpec& spec : layout) {
+    require(found.has(spec), "the checkpoint has no tensor '", found.prefix, spec.name,
+            "'; expected one of shape ", spec.shape(),
+            unexpected.empty() ? "" : concat(" (it has an unexpected '", unexpected, "')"));
+  }
+  if (!unexpected.empty()) {
+    fail(ErrorKind::kUnsupported, "unexpected tensor '", unexpected,
+         "': this variant of the layer is not supported");
+  }
+}
+
+Dims without_unit_axes(const Dims& shape) {
+  Dims result;
+  for (const std::int64_t size : shape) {
+    if (size != 1) result.push_back(size);
+  }
+  return result;
+}
+
+}  // namespace
+
+std::vector<std::string> tensor_prefixes(int index, const std::string& module) {
+  std::vector<std::string> prefixes;
+  for (const char* root :
+       {"model.", "model.language_model.", "language_model.model.", "language_model.", ""}) {
+    prefixes.push_back(concat(root, "layers.", std::to_string(index), ".", module, "."));
+  }
+  return prefixes;
+}
+
+Weights::Weights(const Checkpoint& checkpoint, int index, const WeightTable& table,
+                 const LayerOptions& options) {
+  require(table.heads % options.tensor_parallel_size == 0, "tensor_parallel_size must divide ",
+          table.heads_name, "=", table.heads, ", got ", options.tensor_parallel_size);
+  const Found found = find_tensors(checkpoint, index, table);
+  const Layout& layout = closest_layout(table, found);
+  check_names(layout, found);
+  for (const WeightSpec& spec : layout) {
+    const std::string name = found.prefix + spec.name;
+    cut(as_matrix(name, checkpoint.tensor(name), spec), spec, options);
+  }
+}
+
+Tensor Weights::as_matrix(const std::string& name, const Tensor& tensor, const WeightSpec& spec) {
+  if (!is_floating(tensor.dtype())) {
+    fail(ErrorKind::kUnsupported, "tensor '", name, "' must have type bf16, f16 or f32, got ",
+         tensor.dtype(), " (quantised weights are not supported)");
+  }
+  const Dims shape = spec.shape();
+  const bool fits = shape.size() == 1
+                        ? tensor.numel() == shape[0]
+                        : without_unit_axes(tensor.shape()) == without_unit_axes(shape);
+  require(fits, "tensor '", name, "' must have shape ", shape, " to match the config, got ",
+          tensor.shape());
+  Tensor compact = tensor;
+  if (!tensor.is_contiguous()) {
+    void* data = compacted_.emplace_back(tensor.numel() * size_of(tensor.dtype())).data();
+    compact = Tensor(data, tensor.dtype(), tensor.shape());
+    convert(compact, tensor);
+  }
+  return compact.reshape({shape[0], compact.numel() / shape[0]});
+}
+
+void Weights::cut(const Tensor& matrix, const WeightSpec& spec, const LayerOptions& options) {
+  const auto share = [&](const Tensor& tensor, int axis) {
+    const std::int64_t length = tensor.size(axis) / options.tensor_parallel_size;
+    return tensor.slice(axis, options.tensor_parallel_rank * length, length);
+  };
+  const Tensor groups = matrix.unflatten(0, {spec.groups, matrix.size(0) / spec.groups});
+  std::int64_t first_row = 0;
+  for (const Part& part : spec.parts) {
+    Tensor runs = groups.slice(1, first_row, part.rows / spec.groups);  // [groups, rows, columns]
+    first_row += runs.size(1);
+    if (spec.split == Split::kRows) runs = share(runs, spec.groups > 1 ? 0 : 1);
+    if (spec.split == Split::kColumns) runs = share(runs, 2);
+    for (std::int64_t i = 0; i < runs.size(0); ++i) parts_[part.name].push_back(runs.select(0, i));
+  }
+}
+
+Buffer Weights::upload(Context& context, std::initializer_list<const char*> parts,
+                       const Dims& shape) const {
+  std::vector<float> values;
+  for (const char* part : parts) {
+    for (const Tensor& block : blocks(part)) {
+      const std::size_t begin = values.size();
+      values.resize(begin + block.numel());
+      convert(Tensor(values.data() + begin, DType::kF32, block.shape()), block);
+    }
+  }
+  const Tensor stacked(values.data(), DType::kF32, {static_cast<std::int64_t>(values.size())});
+  Buffer buffer = context.allocate(DType::kF32, shape);
+  context.copy(buffer.tensor(), stacked.reshape(shape));
+  return buffer;
+}
+
+}  // namespace attnkit
