@@ -1,0 +1,6 @@
+find_package(CUDAToolkit REQUIRED)
+
+attnkit_add_test(attnkit_cuda_primitives_tests primitives_test.cpp)
+attnkit_cuda_sources(attnkit_cuda_primitives_tests primitives_portable.cu)
+attnkit_cuda_sources(attnkit_cuda_primitives_tests primitives_hopper.cu HOPPER_ONLY)
+target_link_libraries(attnkit_cuda_primitives_tests PRIVATE CUDA::cudart_static)

@@ -1,0 +1,55 @@
+// What the two chunked kernels are given. docs/cuda-prefill.md derives the algebra.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/calls.hpp"
+#include "cuda/gpu.hpp"
+
+namespace attnkit::cuda::chunked {
+
+constexpr int kChunk = 64;     // tokens
+constexpr int kKeyDim = 128;   // narrower keys are padded with zeros
+constexpr int kSlab = 64;      // value channels that one warpgroup carries
+constexpr int kMaxSlabs = 2;   // in one block
+constexpr int kConvWidth = 4;  // the only one that is fused
+constexpr int kMaxGroup = 64;  // value heads per key head
+
+constexpr std::size_t kTileBytes = std::size_t{kChunk} * 64 * 2;
+constexpr std::size_t kReadFactorBytes = 4 * kTileBytes;
+constexpr std::size_t kWriteFactorBytes = 3 * kTileBytes + kKeyDim * sizeof(float);
+
+struct ReadFactors;
+struct WriteFactors;
+
+struct Plan {
+  MixerCall call;  // only `call.rule` unless `mixer`
+  bool mixer = false;
+  /// Sequence i's chunks are numbered from first_chunk(i); the gaps stay unused.
+  int chunks = 0;
+  /// A head decay lets the value heads of a key head share their read factors.
+  int read_heads = 0;
+  ReadFactors* read = nullptr;    // [chunks, read_heads]
+  WriteFactors* write = nullptr;  // [chunks, value_heads]
+  Rows values;                    // what the scan reads: v, or its convolution in the workspace
+  int slabs = kMaxSlabs;          // per scan block
+
+  /// This numbering needs no prefix sum: it rises with `index`, and leaves room for every chunk.
+  ATTNKIT_HOST_DEVICE int first_chunk(int index) const {
+    return call.rule.sequences.boundary(index) / kChunk + index;
+  }
+  ATTNKIT_HOST_DEVICE int value_heads_per_read() const {
+    return call.rule.value_heads / read_heads;
+  }
+};
+
+/// Each kernel's `load` readies all of its instances on the current device.
+void load_prepare();
+void launch_prepare(const Plan& plan, void* stream);
+void load_portable_scan();
+void launch_portable_scan(const Plan& plan, void* stream);
+void load_hopper_scan();
+void launch_hopper_scan(const Plan& plan, void* stream);
+
+}  // namespace attnkit::cuda::chunked

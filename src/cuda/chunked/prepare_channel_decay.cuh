@@ -1,0 +1,246 @@
+// One decay per key channel (KDA). The decay from token j to token i sits inside the sum over
+// channels, so it has to be split at a point between them:
+//
+//   decay(j, i] = decay(j, m] * decay(m, i]
+//
+// Any two tokens lie in the two halves of exactly one aligned span of 2, 4, ..., 64 tokens, and m
+// is its middle. Both factors are products of per-token decays, so they never exceed 1 and nothing
+// cancels: every gate, however strong, takes the same path at the same cost.
+#pragma once
+
+#include "cuda/chunked/prepare_solve.cuh"
+
+namespace attnkit::cuda::chunked {
+
+struct ChannelGates {
+  float beta[kChunk];
+  float block_decay[kBlocks][kKeyDim];  // over each block of 16 tokens
+};
+
+/// One piece of one token, relative to the aligned span that holds the token.
+struct SpanFactors {
+  Piece key_from_start;    // k, decayed from the span's start through the token
+  Piece query_from_start;  // q, likewise
+  Piece key_to_end;        // k, decayed from after the token to the span's end
+  Piece span_decay;
+};
+
+/// Rows are 8 tokens and columns 8 tokens; a lane holds one pair of each product.
+struct SpanProducts {
+  float2 keys;
+  float2 queries;
+
+  /// Both operands hold the same channels in the same lanes, so their order does not matter.
+  __device__ void add(const SpanFactors& later, const SpanFactors& earlier) {
+    const uint4 k = tile::pack<__half>(later.key_from_start);
+    const uint4 q = tile::pack<__half>(later.query_from_start);
+    const uint4 columns = tile::pack<__half>(earlier.key_to_end);
+    ptx::mma_m16n8k16<__half>(keys, queries, {k.x, q.x, k.y, q.y}, columns.x, columns.y);
+    ptx::mma_m16n8k16<__half>(keys, queries, {k.z, q.z, k.w, q.w}, columns.z, columns.w);
+  }
+};
+
+/// Doubles the span, given the decay over its other half.
+__device__ __forceinline__ void widen(SpanFactors& x, const Piece& other_half, bool is_later_half) {
+#pragma unroll
+  for (int i = 0; i < kPieceSize; ++i) {
+    if (is_later_half) {
+      x.key_from_start.at[i] *= other_half.at[i];
+      x.query_from_start.at[i] *= other_half.at[i];
+    } else {
+      x.key_to_end.at[i] *= other_half.at[i];
+    }
+  }
+  x.span_decay = x.span_decay * other_half;
+}
+
+/// The decay of one piece of one token; 1 past the end.
+template <class T>
+__device__ __forceinline__ Piece read_channel_decay(const DeltaRuleCall& rule, const Chunk& chunk,
+                                                    int head, float rate, int token, int piece) {
+  const int channel = piece * kPieceSize;
+  if (token >= chunk.length || channel >= rule.key_dim) return tile::splat(1);
+  const std::int64_t offset = rule.decay.offset(chunk.begin + token, head) + channel;
+  Piece x = rule.decay.dtype == DType::kF32
+                ? tile::load_floats(static_cast<const float*>(rule.decay.data) + offset)
+                : tile::unpack<T>(
+                      tile::load_piece(static_cast<const T*>(rule.decay.data) + offset, true));
+  const Piece bias = has_gate_weights(rule)
+                         ? tile::load_floats(rule.dt_bias + head * rule.key_dim + channel)
+                         : Piece{};
+  with_decay_gate(rule, rate, [&](auto gate) {
+#pragma unroll
+    for (int i = 0; i < kPieceSize; ++i) x.at[i] = ptx::exp2(gate(x.at[i] + bias.at[i]));
+  });
+  return x;
+}
+
+/// Forms the warp's diagonal blocks of A and B. It leaves each token's factors relative to its
+/// block of 16: the query in `queries`, the key from the start in `spare`, the key to the end in
+/// `keys`.
+template <class T>
+__device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule, const Chunk& chunk,
+                                                      int head, PrepareTiles& tiles,
+                                                      ChannelGates& gates, Block& key_products,
+                                                      Block& query_products) {
+  constexpr int kLaneLevels = 3;  // spans of 2, 4 and 8 tokens, which lie across lanes
+  const int warp = tile::warp_id();
+  const int row = tile::pair_row(0);
+  const float rate = decay_rate(rule, head);
+  SpanProducts within_half[2][kLaneLevels] = {};
+  SpanProducts across_halves = {};
+  float self[2] = {};
+#pragma unroll 1
+  for (int step = 0; step < kHeadPieces / 4; ++step) {
+    // Neighbouring lanes take every other piece, which avoids bank conflicts under the swizzle.
+    const int piece = step / 2 * kRowPieces + tile::pair_column(0) + step % 2;
+    SpanFactors halves[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = warp * kBlockSize + tile::pair_row(half);
+      halves[half].span_decay = read_channel_decay<T>(rule, chunk, head, rate, token, piece);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = warp * kBlockSize + tile::pair_row(half);
+      const Piece key = tile::unpack<__half>(piece_of(tiles.keys, token, piece));
+      const Piece query = tile::unpack<__half>(piece_of(tiles.queries, token, piece));
+      self[half] += tile::dot(query, key);
+      SpanFactors& x = halves[half];
+      x = {key * x.span_decay, query * x.span_decay, key, x.span_decay};
+#pragma unroll
+      for (int level = 0; level < kLaneLevels; ++level) {
+        within_half[half][level].add(x, x);
+        Piece other_half;
+#pragma unroll
+        for (int i = 0; i < kPieceSize; ++i) {
+          other_half.at[i] = __shfl_xor_sync(tile::kWholeWarp, x.span_decay.at[i], 4 << level);
+        }
+        widen(x, other_half, ((row >> level) & 1) != 0);
+      }
+    }
+    across_halves.add(halves[1], halves[0]);
+    const Piece first_half_decay = halves[0].span_decay;
+    widen(halves[0], halves[1].span_decay, false);
+    widen(halves[1], first_half_decay, true);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = warp * kBlockSize + tile::pair_row(half);
+      piece_of(tiles.spare, token, piece) = tile::pack<__half>(halves[half].key_from_start);
+      piece_of(tiles.queries, token, piece) = tile::pack<__half>(halves[half].query_from_start);
+      piece_of(tiles.keys, token, piece) = tile::pack<__half>(halves[half].key_to_end);
+    }
+    if (row == 0)
+      tile::store_floats(gates.block_decay[warp] + piece * kPieceSize, halves[0].span_decay);
+  }
+
+  // The highest bit in which row and column differ names the level that holds their product.
+  const auto pick = [&](int column, float on_diagonal, float level0, float level1, float level2) {
+    const int bits = row ^ column;
+    return column > row ? 0
+           : bits >= 4  ? level2
+           : bits >= 2  ? level1
+           : bits == 1  ? level0
+                        : on_diagonal;
+  };
+  const auto pick_pair = [&](float on_diagonal, float2 level0, float2 level1, float2 level2) {
+    const int column = tile::pair_column(0);
+    return float2{pick(column, on_diagonal, level0.x, level1.x, level2.x),
+                  pick(column + 1, on_diagonal, level0.y, level1.y, level2.y)};
+  };
+  key_products = {{{}, across_halves.keys, {}, {}}};
+  query_products = {{{}, across_halves.queries, {}, {}}};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const SpanProducts(&levels)[kLaneLevels] = within_half[half];
+    key_products.pairs[3 * half] = pick_pair(0, levels[0].keys, levels[1].keys, levels[2].keys);
+    query_products.pairs[3 * half] = pick_pair(tile::sum_lanes<4>(self[half]), levels[0].queries,
+                                               levels[1].queries, levels[2].queries);
+  }
+}
+
+/// Adds the warp's blocks of A and B left of the diagonal. Whole blocks between row and column
+/// contribute their decay to the column operand.
+__device__ __forceinline__ void multiply_across_blocks(const PrepareTiles& tiles,
+                                                       const ChannelGates& gates,
+                                                       Strip<Block>& key_products,
+                                                       Strip<Block>& query_products) {
+  const int warp = tile::warp_id();
+  if (warp == 0) return;
+#pragma unroll 2
+  for (int depth = 0; depth < kKeyDim / kBlockSize; ++depth) {
+    const int key_tile = depth / kBlocks;
+    const Fragment keys = tile::load(tiles.spare[key_tile], warp, depth % kBlocks);
+    const Fragment queries = tile::load(tiles.queries[key_tile], warp, depth % kBlocks);
+    Block between = {{{1, 1}, {1, 1}, {1, 1}, {1, 1}}};
+#pragma unroll
+    for (int column = kBlocks - 2; column >= 0; --column) {
+      if (column >= warp) continue;
+      Fragment earlier = tile::load(tiles.keys[key_tile], column, depth % kBlocks);
+      if (column + 1 < warp) {
+        between =
+            between * tile::column_factors(gates.block_decay[column + 1] + depth * kBlockSize);
+        earlier = tile::pack<__half>(tile::unpack<__half>(earlier) * between);
+      }
+      tile::multiply_add<__half>(key_products.blocks[column], keys, earlier);
+      tile::multiply_add<__half>(query_products.blocks[column], queries, earlier);
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Chunk& chunk,
+                                                      int head, PrepareTiles& tiles,
+                                                      ChannelGates& gates) {
+  static_assert(kPrepareThreads == kKeyDim, "each thread writes one channel's decay");
+  const DeltaRuleCall& rule = plan.call.rule;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int warp = tile::warp_id();
+  const std::int64_t index = std::int64_t{chunk.number} * rule.value_heads + head;
+  prefetch_head(chunk, {rule.decay, head, rule.key_dim});
+  const float beta =
+      thread < chunk.length ? write_strength<T>(rule, chunk.begin + thread, head) : 0;
+  read_queries_and_keys<T>(plan, chunk, head / (rule.value_heads / rule.key_heads), tiles.queries,
+                           tiles.keys);
+  if (thread < kChunk) gates.beta[thread] = beta;
+  __syncwarp();
+  Block key_diagonal;
+  Block query_diagonal;
+  multiply_within_block<T>(rule, chunk, head, tiles, gates, key_diagonal, query_diagonal);
+  __syncthreads();
+
+  Piece before_block = tile::splat(1);
+  for (int block = 0; block < warp; ++block) {
+    before_block =
+        before_block * tile::load_floats(gates.block_decay[block] + thread_piece() * kPieceSize);
+  }
+  const float query_scale = ptx::reciprocal_sqrt(static_cast<float>(rule.key_dim));
+  write_read_factors<T>(tiles.queries, tiles.spare, before_block, query_scale, plan.read[index]);
+  WriteFactors& factors = plan.write[index];
+  factors.decay[thread] = gates.block_decay[0][thread] * gates.block_decay[1][thread] *
+                          gates.block_decay[2][thread] * gates.block_decay[3][thread];
+
+  Strip<Block> key_products = {};
+  Strip<Block> query_products = {};
+  multiply_across_blocks(tiles, gates, key_products, query_products);
+  __syncwarp();
+  build_system(tiles, gates.beta, [&](int column) {
+    return column == warp ? key_diagonal : key_products.blocks[column];
+  });
+  __syncthreads();
+  write_write_factors<T>(
+      tiles, gates.beta, query_scale,
+      [&](int column) { return column == warp ? query_diagonal : query_products.blocks[column]; },
+      [&](int channels, int column) {
+        Block after_block = {{{1, 1}, {1, 1}, {1, 1}, {1, 1}}};
+#pragma unroll
+        for (int block = kBlocks - 1; block > column; --block) {
+          after_block =
+              after_block * tile::row_factors(gates.block_decay[block] + channels * kBlockSize);
+        }
+        return after_block;
+      },
+      factors);
+}
+
+}  // namespace attnkit::cuda::chunked

@@ -1,0 +1,37 @@
+// Copies from global to shared memory that bypass registers.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace attnkit::cuda::ptx {
+
+/// Copies 16 aligned bytes, or writes zeros without reading if not `wanted`.
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+/// Waits for all of this thread's `copy_async` calls.
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/// Has the tensor memory accelerator (TMA) copy a multiple of 16 bytes and count them on `barrier`.
+/// It needs sm_90.
+__device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+/// Starts fetching the line that holds `address` into L2.
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+}  // namespace attnkit::cuda::ptx

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/tile.cuh"
+
+namespace attnkit::cuda::tile {
+
+/// WarpEngine on Hopper's wgmma. The four warps of a warpgroup call it together, on one tile.
+struct WarpgroupEngine {
+  /// Starts the product. Nothing may touch `c` or change `a` until a `wait` covers it.
+  template <class T>
+  __device__ __forceinline__ static void multiply(Strip<Block>& c, const Strip<Fragment>& a,
+                                                  const Tile& b, bool accumulate) {
+    const std::uint64_t descriptor = ptx::wgmma_descriptor(&b);
+#pragma unroll
+    for (int depth = 0; depth < kBlocks; ++depth) {
+      ptx::wgmma_m64n64k16<T>(c.blocks[0].pairs, c.blocks[1].pairs, c.blocks[2].pairs,
+                              c.blocks[3].pairs, a.blocks[depth].pairs,
+                              descriptor + depth * (kBlockSize / kPieceSize),
+                              accumulate || depth > 0);
+    }
+  }
+
+  /// Goes between ordinary writes to `operands` and the products that use them.
+  template <class... Strips>
+  __device__ __forceinline__ static void fence(Strips&... operands) {
+    (pin(operands), ...);
+    ptx::wgmma_fence();
+  }
+
+  /// Closes a group of products.
+  __device__ __forceinline__ static void commit() { ptx::wgmma_commit(); }
+
+  /// Waits for all but the latest `kPending` groups, which makes `results` readable.
+  template <int kPending, class... Strips>
+  __device__ __forceinline__ static void wait(Strips&... results) {
+    ptx::wgmma_wait<kPending>();
+    (pin(results), ...);
+  }
+
+  __device__ __forceinline__ static void store_transposed(Tile& tile, int row, int column,
+                                                          const Fragment& x) {
+    ptx::stmatrix_trans(&tile.pieces[transposed_piece_index(row, column)], x.pairs[0], x.pairs[1],
+                        x.pairs[2], x.pairs[3]);
+  }
+
+ private:
+  template <class BlockType>
+  __device__ __forceinline__ static void pin(Strip<BlockType>& strip) {
+#pragma unroll
+    for (BlockType& block : strip.blocks) {
+#pragma unroll
+      for (auto& pair : block.pairs) {
+        if constexpr (std::is_same_v<BlockType, Block>) {
+          ptx::pin(pair.x);
+          ptx::pin(pair.y);
+        } else {
+          ptx::pin(pair);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace attnkit::cuda::tile
