@@ -56,6 +56,10 @@ endif()
 if(ATTNKIT_CUDA AND (CMAKE_CUDA_COMPILER OR NOT ATTNKIT_CUDA STREQUAL "AUTO"))
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # each kernel names its own
   enable_language(CUDA)
+  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake 3.25.1 does not know nvcc's flag
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
   add_subdirectory(src/cuda)
 else()
   message(STATUS "Building without the CUDA back end")
