@@ -1,0 +1,22 @@
+foreach(part CONTRIB EXAMPLES INSTALL TESTS)
+  set(HWY_ENABLE_${part} OFF CACHE BOOL "Part of a downloaded Highway")
+endforeach()
+attnkit_require(hwy VERSION 1.0.3 TARGET hwy::hwy DEBIAN libhwy-dev
+  URL https://github.com/google/highway/archive/refs/tags/1.2.0.tar.gz)
+find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
+
+# Only Highway's headers are used, so the library needs no libhwy at run time.
+add_library(attnkit_highway INTERFACE)
+target_include_directories(attnkit_highway SYSTEM INTERFACE
+  $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
+
+target_sources(attnkit PRIVATE
+  backend.cpp
+  conv.cpp
+  delta_rule.cpp
+  linear.cpp
+  norm.cpp
+  packed_weights.cpp
+  target.cpp
+  threads.cpp)
+target_link_libraries(attnkit PRIVATE attnkit_highway OpenMP::OpenMP_CXX)

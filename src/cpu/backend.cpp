@@ -1,0 +1,56 @@
+#include "core/backend.hpp"
+
+#include "cpu/kernels.hpp"
+#include "cpu/packed_weights.hpp"
+
+namespace attnkit {
+namespace cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Machine& machine) : machine_(machine) {}
+
+  Device device() const override { return {DeviceKind::kCpu}; }
+
+  std::string description() const override {
+    const int threads = machine_.threads.count();
+    return concat(name_of(machine_.target), " kernels, ", threads,
+                  threads == 1 ? " thread" : " threads");
+  }
+
+  std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks, DType activations) override {
+    return pack_weights(*this, machine_.threads, blocks, activations);
+  }
+
+  void linear(Step& step, const LinearCall& call) override { cpu::linear(machine_, step, call); }
+  void causal_conv(Step& step, const ConvCall& call) override {
+    cpu::causal_conv(machine_, step, call);
+  }
+  void delta_rule(Step& step, const DeltaRuleCall& call) override {
+    cpu::delta_rule(machine_, step, call);
+  }
+  void gated_norm(Step& step, const NormCall& call) override {
+    cpu::gated_norm(machine_, step, call);
+  }
+  void delta_mixer(Step& step, const MixerCall& call) override {
+    cpu::delta_mixer(machine_, step, call);
+  }
+
+ private:
+  Machine machine_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Machine& machine) {
+  return std::make_unique<CpuBackend>(machine);
+}
+
+}  // namespace cpu
+
+std::unique_ptr<Backend> make_cpu_backend(const ContextOptions& options) {
+  return cpu::make_backend({cpu::best_target(options.portable), cpu::Threads(options.threads)});
+}
+
+}  // namespace attnkit

@@ -1,0 +1,218 @@
+// Turns one value head's activations into what the recurrence consumes, a chunk at a time:
+// convolution (in the mixer), the norms of q and k, and the gates.
+#if defined(ATTNKIT_CPU_DELTA_INPUTS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ATTNKIT_CPU_DELTA_INPUTS_INL
+#undef ATTNKIT_CPU_DELTA_INPUTS_INL
+#else
+#define ATTNKIT_CPU_DELTA_INPUTS_INL
+#endif
+
+#include <cmath>
+#include <optional>
+
+#include "cpu/conv-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnkit::cpu::HWY_NAMESPACE {
+
+/// The value channels that one tile of accumulators spans.
+inline constexpr int kStripValues = kTileVectors * kLanes;
+/// State rows that are worked on together.
+inline constexpr int kRowBlock = 4;
+
+/// A head's sizes, padded so that no loop needs a remainder. The padding holds zeros.
+struct HeadShape {
+  int keys;
+  int values;
+
+  explicit HeadShape(const DeltaRuleCall& call)
+      : keys(round_up(call.key_dim, std::max(kLanes, kRowBlock))),
+        values(round_up(call.value_dim, std::max(kStripValues, kRowBlock))) {}
+};
+
+/// Up to kChunkTokens tokens of one head.
+struct Chunk {
+  HeadShape shape;
+  Matrix q;
+  Matrix k;
+  Matrix v;
+  Matrix decay;      // e^g, per key channel even where the gate is per head
+  float* log_decay;  // the sum of g over the tokens
+  Matrix output;
+  std::array<float, round_up(kChunkTokens, kLanes)> beta{};
+  int tokens = 0;
+
+  Chunk(Arena& arena, HeadShape head_shape)
+      : shape(head_shape),
+        q(arena, kChunkTokens, shape.keys),
+        k(arena, kChunkTokens, shape.keys),
+        v(arena, kChunkTokens, shape.values),
+        decay(arena, kChunkTokens, shape.keys),
+        log_decay(arena.take_array<float>(shape.keys)),
+        output(arena, kChunkTokens, shape.values) {}
+};
+
+inline ChannelRun whole_head(int head, int dim) { return {head, 0, head * dim, dim}; }
+
+/// One head of q, k or v, convolved on the way if there is a filter.
+class HeadStream {
+ public:
+  HeadStream(Arena& arena, const Rows& rows, const ConvPart* conv, int dim, int padded)
+      : rows_(rows), conv_(conv), dim_(dim), padded_(padded) {
+    if (conv != nullptr) convolver_.emplace(arena, conv->width, padded);
+  }
+
+  void start(const Sequence& sequence, int head) {
+    head_ = head;
+    end_ = sequence.begin + sequence.length;
+    if (convolver_) convolver_->start(*conv_, rows_, sequence, whole_head(head, dim_));
+  }
+
+  void next(int first, int tokens, const Matrix& to) const {
+    if (convolver_) {
+      convolver_->next(first, tokens, to);
+      return;
+    }
+    for (int row = first; row < first + tokens; ++row) {
+      if (row + kChunkTokens < end_) prefetch_row(row_of(rows_, row + kChunkTokens, head_), dim_);
+      load_row(row_of(rows_, row, head_), dim_, to[row - first], padded_);
+    }
+  }
+
+ private:
+  const Rows& rows_;
+  const ConvPart* conv_;
+  std::optional<Convolver> convolver_;
+  int dim_;
+  int padded_;
+  int head_ = 0;
+  int end_ = 0;
+};
+
+class ChunkReader {
+ public:
+  /// `mixer` is null for the plain rule.
+  ChunkReader(Arena& arena, const DeltaRuleCall& call, const MixerCall* mixer, HeadShape shape)
+      : call_(call),
+        q_(arena, call.q, mixer != nullptr ? &mixer->q_conv : nullptr, call.key_dim, shape.keys),
+        k_(arena, call.k, mixer != nullptr ? &mixer->k_conv : nullptr, call.key_dim, shape.keys),
+        v_(arena, call.v, mixer != nullptr ? &mixer->v_conv : nullptr, call.value_dim,
+           shape.values),
+        channel_decay_(arena, call.decay, nullptr, call.key_dim, shape.keys),
+        dt_bias_(arena.take_array<float>(shape.keys)),
+        keys_(shape.keys) {}
+
+  void start(const Sequence& sequence, int head) {
+    head_ = head;
+    const int key_head = head / (call_.value_heads / call_.key_heads);
+    q_.start(sequence, key_head);
+    k_.start(sequence, key_head);
+    v_.start(sequence, head);
+    channel_decay_.start(sequence, head);
+    const bool gated = call_.decay_gate != ops::DecayGate::kIdentity;
+    rate_ = gated ? std::exp(call_.a_log[head]) : 0;
+    if (gated && call_.per_channel) {
+      const float* bias = call_.dt_bias + std::int64_t{head} * call_.key_dim;
+      load_row(floats_at(bias), call_.key_dim, dt_bias_, keys_);
+    } else {
+      std::fill_n(dt_bias_, keys_, gated ? call_.dt_bias[head] : 0);
+    }
+  }
+
+  /// Reads the next `tokens`, which begin at row `first`.
+  void next(int first, int tokens, Chunk& chunk) const {
+    chunk.tokens = tokens;
+    q_.next(first, tokens, chunk.q);
+    normalise(chunk.q, tokens, 1 / std::sqrt(static_cast<float>(call_.key_dim)));
+    k_.next(first, tokens, chunk.k);
+    normalise(chunk.k, tokens, 1);
+    v_.next(first, tokens, chunk.v);
+    call_.per_channel ? read_channel_decay(first, chunk) : read_head_decay(first, chunk);
+    chunk.beta = read_scalars(call_.beta, first, tokens);
+    for (int t = 0; call_.beta_sigmoid && t < tokens; t += kLanes) {
+      store(sigmoid(load(&chunk.beta[t])), &chunk.beta[t]);
+    }
+  }
+
+ private:
+  using PerToken = decltype(Chunk::beta);
+
+  void normalise(const Matrix& rows, int tokens, float length) const {
+    const int keys = keys_;
+    PerToken scales{};
+    for (int t = 0; t < tokens; ++t) scales[t] = hn::GetLane(dot(rows[t], rows[t], keys));
+    for (int t = 0; t < tokens; t += kLanes) {
+      const Vec squares = hn::Add(load(&scales[t]), splat(static_cast<float>(kL2NormEpsilon)));
+      store(hn::Div(splat(length), hn::Sqrt(squares)), &scales[t]);
+    }
+    for (int t = 0; t < tokens; ++t) {
+      float* row = rows[t];
+      const Vec scale = splat(scales[t]);
+      for (int i = 0; i < keys; i += kLanes) store(hn::Mul(load(row + i), scale), row + i);
+    }
+  }
+
+  PerToken read_scalars(const Rows& rows, int first, int tokens) const {
+    PerToken gathered{};
+    PerToken values{};
+    copy_strided(row_of(rows, first, head_), rows.token_stride, gathered.data(), 1, tokens);
+    load_row({gathered.data(), rows.dtype}, values.size(), values.data(), values.size());
+    return values;
+  }
+
+  HWY_INLINE Vec log_decay(Vec input, Vec bias) const {
+    if (call_.decay_gate == ops::DecayGate::kIdentity) return input;
+    const Vec x = hn::Add(input, bias);
+    if (call_.decay_gate == ops::DecayGate::kSoftplus) return hn::Mul(splat(-rate_), softplus(x));
+    return hn::Mul(splat(call_.lower_bound), sigmoid(hn::Mul(splat(rate_), x)));
+  }
+
+  void read_channel_decay(int first, Chunk& chunk) const {
+    channel_decay_.next(first, chunk.tokens, chunk.decay);
+    for (int i = 0; i < keys_; i += kLanes) {
+      const Vec bias = load(dt_bias_ + i);
+      Vec sum = zero();
+      // Two short loops overlap in the processor better than one long chain.
+      for (int t = 0; t < chunk.tokens; ++t) {
+        store(log_decay(load(chunk.decay[t] + i), bias), chunk.decay[t] + i);
+      }
+      for (int t = 0; t < chunk.tokens; ++t) {
+        const Vec g = load(chunk.decay[t] + i);
+        sum = hn::Add(sum, g);
+        store(exp(g), chunk.decay[t] + i);
+      }
+      store(sum, chunk.log_decay + i);
+    }
+  }
+
+  void read_head_decay(int first, Chunk& chunk) const {
+    PerToken logs = read_scalars(call_.decay, first, chunk.tokens);
+    PerToken factors{};
+    for (int t = 0; t < chunk.tokens; t += kLanes) {
+      const Vec g = log_decay(load(&logs[t]), load(dt_bias_));
+      store(g, &logs[t]);
+      store(exp(g), &factors[t]);
+    }
+    float sum = 0;
+    for (int t = 0; t < chunk.tokens; ++t) {
+      sum += logs[t];
+      for (int i = 0; i < keys_; i += kLanes) store(splat(factors[t]), chunk.decay[t] + i);
+    }
+    for (int i = 0; i < keys_; i += kLanes) store(splat(sum), chunk.log_decay + i);
+  }
+
+  const DeltaRuleCall& call_;
+  HeadStream q_;
+  HeadStream k_;
+  HeadStream v_;
+  HeadStream channel_decay_;
+  float* dt_bias_;
+  int keys_;
+  int head_ = 0;
+  float rate_ = 0;  // e^a_log
+};
+
+}  // namespace attnkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

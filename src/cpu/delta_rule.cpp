@@ -1,0 +1,159 @@
+// The delta rule, and the mixer that fuses the convolution and the gated norm into it.
+//
+// A task takes one value head through one sequence, a chunk at a time, so its workspace does not
+// grow with the sequence. The sequence alone decides between the token and the chunk form.
+#include "cpu/dispatch.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/padding.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/delta_rule.cpp"
+#include "hwy/foreach_target.h"
+// Per-target headers follow foreach_target.h.
+#include "cpu/delta_chunk-inl.hpp"
+#include "cpu/delta_state-inl.hpp"
+#include "cpu/delta_token-inl.hpp"
+#include "cpu/norm-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnkit::cpu::HWY_NAMESPACE {
+namespace {
+
+// From here on, the chunk form repays the transposes of the state.
+constexpr int kMinChunkedTokens = 4;
+// Heads whose histories are worth handing to another thread.
+constexpr int kHistoryGrain = 64;
+
+class HeadTask {
+ public:
+  HeadTask(Arena& arena, const DeltaRuleCall& call, const MixerCall* mixer)
+      : call_(call),
+        mixer_(mixer),
+        chunk_(arena, HeadShape(call)),
+        reader_(arena, call, mixer, chunk_.shape),
+        chunk_step_(arena, chunk_.shape),
+        state_(arena, chunk_.shape) {}
+
+  void run(int index, const Sequence& sequence, int head) {
+    head_ = head;
+    if (mixer_ != nullptr) norm_.emplace(mixer_->norm, call_.value_dim);
+    reader_.start(sequence, head);
+    const PoolState resumed(call_, sequence.resume_slot, head);
+    if (can_decode_in_pool(sequence)) {
+      for_each_chunk(sequence, [&](int /*done*/) {
+        TokenStep(chunk_, 0).apply(resumed.data, resumed.stride, resumed.keys_last);
+      });
+      return;
+    }
+    const bool chunked = !sequence.speculative && sequence.length >= kMinChunkedTokens;
+    const bool keys_last = resumed.keys_last && !chunked;
+    state_.start(resumed, sequence.fresh, keys_last);
+    const Matrix& state = state_.matrix();
+    for_each_chunk(sequence, [&](int done) {
+      if (chunked) {
+        chunk_step_.apply(chunk_, state);
+        return;
+      }
+      for (int t = 0; t < chunk_.tokens; ++t) {
+        TokenStep(chunk_, t).apply(floats_at(state.data), state.stride, keys_last);
+        if (sequence.speculative) save_state(call_.sequences.slot_at(index, done + t));
+      }
+    });
+    if (!sequence.speculative) save_state(sequence.slot);
+  }
+
+ private:
+  bool can_decode_in_pool(const Sequence& sequence) const {
+    return sequence.length == 1 && !sequence.fresh && sequence.resume_slot == sequence.slot &&
+           chunk_.shape.keys == call_.key_dim && chunk_.shape.values == call_.value_dim;
+  }
+
+  // Reads each chunk, calls `recur(tokens before it)`, and writes its output.
+  template <class Recur>
+  void for_each_chunk(const Sequence& sequence, const Recur& recur) {
+    for (int done = 0; done < sequence.length; done += kChunkTokens) {
+      const int first = sequence.begin + done;
+      reader_.next(first, std::min(kChunkTokens, sequence.length - done), chunk_);
+      for (int row = first; row < first + chunk_.tokens; ++row) {
+        if (norm_) prefetch_row(row_of(mixer_->norm.gate, row, head_), call_.value_dim);
+        prefetch_row(row_of(call_.output, row, head_), call_.value_dim);
+      }
+      recur(done);
+      for (int t = 0; t < chunk_.tokens; ++t) {
+        if (norm_) norm_->apply(chunk_.output[t], first + t, head_);
+        store_row(chunk_.output[t], call_.value_dim, row_of(call_.output, first + t, head_));
+      }
+    }
+  }
+
+  void save_state(int slot) const {
+    if (slot >= 0) state_.save(PoolState(call_, slot, head_));
+  }
+
+  std::optional<GatedNorm> norm_;
+  const DeltaRuleCall& call_;
+  const MixerCall* mixer_;
+  Chunk chunk_;
+  ChunkReader reader_;
+  ChunkStep chunk_step_;
+  WorkingState state_;
+  int head_ = 0;
+};
+
+// A pass of its own, because several value heads read one key head's history.
+void advance_histories(const Threads& threads, const MixerCall& mixer) {
+  const DeltaRuleCall& call = mixer.rule;
+  const std::int64_t heads = call.value_heads;
+  const auto advance = [&](std::int64_t task, int /*thread*/) {
+    const Sequence sequence = call.sequences.at(static_cast<int>(task / heads));
+    const auto head = static_cast<int>(task % heads);
+    if (!sequence.live()) return;
+    advance_history(mixer.v_conv, call.v, sequence, whole_head(head, call.value_dim));
+    if (head >= call.key_heads) return;
+    advance_history(mixer.q_conv, call.q, sequence, whole_head(head, call.key_dim));
+    advance_history(mixer.k_conv, call.k, sequence, whole_head(head, call.key_dim));
+  };
+  threads.parallel_for(call.sequences.count * heads, kHistoryGrain, advance);
+}
+
+void run_rule(const Threads& threads, Step& step, const DeltaRuleCall& call,
+              const MixerCall* mixer) {
+  const Arena::Scope scope(step.arena);
+  const ThreadArenas arenas(step.arena, threads,
+                            [&](Arena& arena) { HeadTask(arena, call, mixer); });
+  if (step.planning) return;
+
+  const std::int64_t heads = call.value_heads;
+  threads.parallel_for((call.sequences.count + 1) * heads, 1, [&](std::int64_t task, int thread) {
+    const auto index = static_cast<int>(task / heads);
+    const auto head = static_cast<int>(task % heads);
+    const Sequence sequence = sequence_or_tail(call.sequences, index);
+    if (sequence.live()) {
+      Arena arena = arenas.of(thread);
+      HeadTask(arena, call, mixer).run(index, sequence, head);
+    } else {
+      zero_rows(call.output, sequence, head, 0, call.value_dim);
+    }
+  });
+  if (mixer != nullptr) advance_histories(threads, *mixer);
+}
+
+}  // namespace
+}  // namespace attnkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attnkit::cpu {
+
+void delta_rule(const Machine& machine, Step& step, const DeltaRuleCall& call) {
+  step.log.ran("cpu_delta_rule");
+  ATTNKIT_FOR_TARGET(machine.target, run_rule)(machine.threads, step, call, nullptr);
+}
+
+void delta_mixer(const Machine& machine, Step& step, const MixerCall& call) {
+  step.log.ran("cpu_delta_mixer");
+  ATTNKIT_FOR_TARGET(machine.target, run_rule)(machine.threads, step, call.rule, &call);
+}
+
+}  // namespace attnkit::cpu
+#endif

@@ -1,0 +1,126 @@
+// The delta rule for one token, in place on a state of any type and either order. With a = e^g:
+//
+//   u = beta (v - S'(a k))      o = S'(a q) + (k . q) u      S = diag(a) S + k u'
+//
+// Both products come from one read, and the update finds those lines still in L1, so memory sees
+// one read and one write of the state.
+#if defined(ATTNKIT_CPU_DELTA_TOKEN_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ATTNKIT_CPU_DELTA_TOKEN_INL
+#undef ATTNKIT_CPU_DELTA_TOKEN_INL
+#else
+#define ATTNKIT_CPU_DELTA_TOKEN_INL
+#endif
+
+#include "cpu/delta_inputs-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnkit::cpu::HWY_NAMESPACE {
+
+class TokenStep {
+ public:
+  TokenStep(const Chunk& chunk, int token)
+      : shape_(chunk.shape),
+        k_(chunk.k[token]),
+        v_(chunk.v[token]),
+        decay_(chunk.decay[token]),
+        output_(chunk.output[token]),
+        beta_(chunk.beta[token]),
+        k_dot_q_(hn::GetLane(dot(k_, chunk.q[token], shape_.keys))) {
+    for (int i = 0; i < shape_.keys; i += kLanes) {
+      store(hn::Mul(load(decay_ + i), load(k_ + i)), &decayed_k_[i]);
+      store(hn::Mul(load(decay_ + i), load(chunk.q[token] + i)), &decayed_q_[i]);
+    }
+  }
+
+  /// The state must have the padded shape.
+  void apply(Elements state, std::int64_t stride, bool keys_last) const {
+    state.visit([&](auto* data) {
+      if (keys_last) {
+        for (int value = 0; value < shape_.values; value += kRowBlock) {
+          update_rows(data + value * stride, stride, value);
+        }
+      } else {
+        for (int value = 0; value < shape_.values; value += kStripValues) {
+          update_strip(data + value, stride, value);
+        }
+      }
+    });
+  }
+
+ private:
+  // kRowBlock value channels, with keys along the lanes.
+  template <class T>
+  void update_rows(T* HWY_RESTRICT rows, std::int64_t stride, int value) const {
+    const int keys = shape_.keys;
+    Vec with_k[kRowBlock];
+    Vec with_q[kRowBlock];
+    for (int r = 0; r < kRowBlock; ++r) with_k[r] = with_q[r] = zero();
+    for (int i = 0; i < keys; i += kLanes) {
+      for (int r = 0; r < kRowBlock; ++r) {
+        prefetch(rows + (r + 2 * kRowBlock) * stride + i);
+        const Vec s = load(rows + r * stride + i);
+        with_k[r] = hn::MulAdd(s, load(&decayed_k_[i]), with_k[r]);
+        with_q[r] = hn::MulAdd(s, load(&decayed_q_[i]), with_q[r]);
+      }
+    }
+    Vec u[kRowBlock];
+    for (int r = 0; r < kRowBlock; ++r) {
+      u[r] = hn::Mul(splat(beta_), hn::Sub(splat(v_[value + r]), total(with_k[r])));
+      output_[value + r] = hn::GetLane(hn::MulAdd(splat(k_dot_q_), u[r], total(with_q[r])));
+    }
+    for (int i = 0; i < keys; i += kLanes) {
+      const Vec k = load(k_ + i);
+      const Vec decay = load(decay_ + i);
+      for (int r = 0; r < kRowBlock; ++r) {
+        T* s = rows + r * stride + i;
+        store(hn::MulAdd(k, u[r], hn::Mul(decay, load(s))), s);
+      }
+    }
+  }
+
+  // kStripValues value channels, which lie along the lanes.
+  template <class T>
+  void update_strip(T* HWY_RESTRICT strip, std::int64_t stride, int value) const {
+    const int keys = shape_.keys;
+    Vec with_k[kTileVectors];
+    Vec with_q[kTileVectors];
+    for (int c = 0; c < kTileVectors; ++c) with_k[c] = with_q[c] = zero();
+    for (int key = 0; key < keys; ++key) {
+      for (int c = 0; c < kTileVectors; ++c) {
+        prefetch(strip + key * stride + kStripValues + c * kLanes);
+        const Vec s = load(strip + key * stride + c * kLanes);
+        with_k[c] = hn::MulAdd(s, splat(decayed_k_[key]), with_k[c]);
+        with_q[c] = hn::MulAdd(s, splat(decayed_q_[key]), with_q[c]);
+      }
+    }
+    Vec u[kTileVectors];
+    for (int c = 0; c < kTileVectors; ++c) {
+      const int at = value + c * kLanes;
+      u[c] = hn::Mul(splat(beta_), hn::Sub(load(v_ + at), with_k[c]));
+      store(hn::MulAdd(splat(k_dot_q_), u[c], with_q[c]), output_ + at);
+    }
+    for (int key = 0; key < keys; ++key) {
+      const Vec k = splat(k_[key]);
+      const Vec decay = splat(decay_[key]);
+      for (int c = 0; c < kTileVectors; ++c) {
+        T* s = strip + key * stride + c * kLanes;
+        store(hn::MulAdd(k, u[c], hn::Mul(decay, load(s))), s);
+      }
+    }
+  }
+
+  HWY_ALIGN std::array<float, kMaxHeadDim> decayed_k_;
+  HWY_ALIGN std::array<float, kMaxHeadDim> decayed_q_;
+  HeadShape shape_;
+  const float* k_;
+  const float* v_;
+  const float* decay_;
+  float* output_;
+  float beta_;
+  float k_dot_q_;
+};
+
+}  // namespace attnkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,240 @@
+// output = input * weight^T.
+//
+// Inputs are staged as [block of inputs][row][input]. A task owns one group of outputs for a band
+// of rows: it holds a block of weights in cache while tiles of rows pass by. Every output is the
+// sum, in order, of its blocks' sums, so its bits do not depend on the number of rows.
+#include "cpu/dispatch.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/packed_weights.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/linear.cpp"
+#include "hwy/foreach_target.h"
+// Per-target headers follow foreach_target.h.
+#include "cpu/linear_products-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnkit::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kGroupOutputs = PackedWeights::kGroupOutputs;
+constexpr int kPanelOutputs = PackedWeights::kPanelOutputs;
+constexpr int kStepInputs = PackedWeights::kStepInputs;
+constexpr int kBlockInputs = 256;
+constexpr int kBandRows = 43 * kTileRows;
+// Rows that are staged at a time, which bounds the workspace.
+constexpr int kSlabRows = 4 * kBandRows;
+// Less than these are not worth handing to another thread.
+constexpr std::int64_t kGrainProducts = 1 << 17;
+constexpr int kGrainStagedRows = 16;
+
+// Some rows times one block of one group's weights.
+template <class Product>
+struct Tile {
+  const typename Product::Input* inputs;  // [rows][kBlockInputs]
+  const typename Product::Weight* weights;
+  std::int64_t panel_stride;
+  int steps;
+  float* sums;  // [rows][kGroupOutputs]
+  bool first_block;
+};
+
+template <class Product, int kRows>
+HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
+  // Few rows leave registers for more outputs, whose independent sums hide the latency.
+  constexpr int kVectors =
+      std::min(kGroupOutputs / kLanes, kRows == 1 ? 8 : (kRows == 2 ? 4 : kTileVectors));
+  const auto place = [stride = tile.panel_stride](int output) {
+    return output / kPanelOutputs * stride + output % kPanelOutputs * Product::kLaneWeights;
+  };
+  for (int output = 0; output < kGroupOutputs; output += kVectors * kLanes) {
+    Vec sums[kRows][kVectors];
+    for (auto& row : sums) {
+      for (Vec& sum : row) sum = zero();
+    }
+    const auto* inputs = tile.inputs;
+    const auto* next_inputs = inputs + kRows * kBlockInputs;
+    const auto* weights = tile.weights + place(output);
+    for (int step = 0; step < tile.steps; ++step) {
+      if (kRows == kTileRows) prefetch(next_inputs + step * kRows * kStepInputs);
+      for (int part = 0; part < Product::kParts; ++part) {
+        Vec right[kVectors];
+        for (int c = 0; c < kVectors; ++c) {
+          right[c] = Product::weights(weights + place(c * kLanes), part);
+        }
+        for (int r = 0; r < kRows; ++r) {
+          const Vec left = Product::input(inputs + r * kBlockInputs, part);
+          for (int c = 0; c < kVectors; ++c) {
+            sums[r][c] = Product::mul_add(left, right[c], sums[r][c]);
+          }
+        }
+      }
+      inputs += kStepInputs;
+      weights += kStepInputs * kPanelOutputs;
+    }
+    float* const totals = tile.sums + output;
+    const bool first_block = tile.first_block;
+    for (int r = 0; r < kRows; ++r) {
+      for (int c = 0; c < kVectors; ++c) {
+        float* to = totals + r * kGroupOutputs + c * kLanes;
+        store(first_block ? sums[r][c] : hn::Add(load(to), sums[r][c]), to);
+      }
+    }
+  }
+}
+
+template <class Product, int kRows = kTileRows>
+void multiply_rows(const Tile<Product>& tile, int rows) {
+  if (rows >= kRows) {
+    multiply_tile<Product, kRows>(tile);
+  } else if constexpr (kRows > 1) {
+    multiply_rows<Product, kRows - 1>(tile, rows);
+  }
+}
+
+template <class Product>
+class Projection {
+ public:
+  Projection(const Threads& threads, Arena& arena, const LinearCall& call,
+             const PackedWeights& weights)
+      : threads_(threads),
+        call_(call),
+        weights_(weights),
+        blocks_(ceil_div<std::int64_t>(weights.inputs(), kBlockInputs)),
+        slab_rows_(static_cast<int>(std::min<std::int64_t>(call.input.size(0), kSlabRows))),
+        staged_(arena.take_array<Input>(blocks_ * slab_rows_ * kBlockInputs)),
+        arenas_(arena, threads, [this](Arena& piece) { take_sums(piece); }) {}
+
+  void run() const {
+    const std::int64_t all_rows = call_.input.size(0);
+    const std::int64_t groups = weights_.groups();
+    for (std::int64_t slab = 0; slab < all_rows; slab += kSlabRows) {
+      const auto rows = static_cast<int>(std::min<std::int64_t>(kSlabRows, all_rows - slab));
+      threads_.parallel_for(rows, kGrainStagedRows, [&](std::int64_t row, int /*thread*/) {
+        stage_row(slab, static_cast<int>(row));
+      });
+      const int bands = ceil_div(rows, kBandRows);
+      const int band_rows = round_up(ceil_div(rows, bands), kTileRows);
+      const std::int64_t grain = ceil_div(kGrainProducts, weights_.inputs() * kGroupOutputs * rows);
+      threads_.parallel_for(bands * groups, grain, [&](std::int64_t task, int thread) {
+        const int first = static_cast<int>(task / groups) * band_rows;
+        Arena arena = arenas_.of(thread);
+        multiply_band(slab, first, std::min(band_rows, rows - first), task % groups * kGroupOutputs,
+                      take_sums(arena));
+      });
+    }
+  }
+
+ private:
+  using Input = typename Product::Input;
+  using Weight = typename Product::Weight;
+
+  Matrix take_sums(Arena& arena) const {
+    return {arena, std::min(slab_rows_, kBandRows), kGroupOutputs};
+  }
+
+  static Elements tensor_row(const Tensor& tensor, std::int64_t row) {
+    return Elements{tensor.data(), tensor.dtype()} + row * tensor.strides()[0];
+  }
+
+  Input* staged(std::int64_t block, int row) const {
+    return staged_ + (block * slab_rows_ + row) * kBlockInputs;
+  }
+
+  int block_inputs(std::int64_t block) const {
+    return static_cast<int>(
+        std::min<std::int64_t>(kBlockInputs, weights_.inputs() - block * kBlockInputs));
+  }
+
+  void stage_row(std::int64_t slab, int row) const {
+    for (std::int64_t block = 0; block < blocks_; ++block) {
+      const Elements from = tensor_row(call_.input, slab + row) + block * kBlockInputs;
+      const int count = block_inputs(block);
+      Input* to = staged(block, row);
+      if constexpr (std::is_same_v<Input, float>) {
+        load_row(from, count, to, kBlockInputs);
+      } else {
+        std::memcpy(to, from.data, count * sizeof(Input));
+        std::fill(to + count, to + kBlockInputs, Input{});
+      }
+    }
+  }
+
+  void multiply_band(std::int64_t slab, int first, int rows, std::int64_t output,
+                     const Matrix& sums) const {
+    constexpr int kBlockWeights = kBlockInputs * kPanelOutputs;
+    constexpr int kLineWeights = kCacheLineBytes / sizeof(Weight);
+    const auto* weights = reinterpret_cast<const Weight*>(weights_.panel(output));
+    const auto panel_stride = static_cast<std::int64_t>(weights_.panel_bytes() / sizeof(Weight));
+    // Each tile but the first asks for a share of the next block, which hides its way from memory.
+    const int tiles = ceil_div(rows, kTileRows);
+    const int share = ceil_div(kBlockWeights / kLineWeights, std::max(tiles - 1, 1)) * kLineWeights;
+    for (std::int64_t block = 0; block < blocks_; ++block, weights += kBlockWeights) {
+      const int steps = ceil_div(block_inputs(block), kStepInputs);
+      int asked = 0;
+      for (int row = 0; row < rows; row += kTileRows) {
+        if (row > 0 && block + 1 < blocks_) {
+          for (const int end = std::min(asked + share, kBlockWeights); asked < end;
+               asked += kLineWeights) {
+            for (int panel = 0; panel < kGroupOutputs / kPanelOutputs; ++panel) {
+              prefetch(weights + panel * panel_stride + kBlockWeights + asked);
+            }
+          }
+        }
+        multiply_rows<Product>(
+            {staged(block, first + row), weights, panel_stride, steps, sums[row], block == 0},
+            rows - row);
+      }
+    }
+    const auto count =
+        static_cast<int>(std::min<std::int64_t>(kGroupOutputs, weights_.outputs() - output));
+    for (int row = 0; row < rows; ++row) {
+      store_row(sums[row], count, tensor_row(call_.output, slab + first + row) + output);
+    }
+  }
+
+  const Threads& threads_;
+  const LinearCall& call_;
+  const PackedWeights& weights_;
+  std::int64_t blocks_;
+  int slab_rows_;
+  Input* staged_;
+  ThreadArenas arenas_;
+};
+
+void run_linear(const Threads& threads, Step& step, const LinearCall& call,
+                const PackedWeights& weights, bool pairs) {
+  const Arena::Scope scope(step.arena);
+  const auto run = [&]<class Product>(Product /*tag*/) {
+    const Projection<Product> projection(threads, step.arena, call, weights);
+    if (!step.planning) projection.run();
+  };
+  if (pairs) {
+    run(PairProduct());
+  } else if (weights.dtype() == DType::kBF16) {
+    run(WidenedProduct());
+  } else if (weights.dtype() == DType::kF16) {
+    run(PlainProduct<F16>());
+  } else {
+    run(PlainProduct<float>());
+  }
+}
+
+}  // namespace
+}  // namespace attnkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attnkit::cpu {
+
+void linear(const Machine& machine, Step& step, const LinearCall& call) {
+  const auto* weights = dynamic_cast<const PackedWeights*>(call.weight);
+  require(weights != nullptr, "linear: the weights were packed for another device than the cpu");
+  const bool pairs = machine.target == Target::kAvx512Bf16 && call.input.dtype() == DType::kBF16 &&
+                     weights->dtype() == DType::kBF16;
+  step.log.ran(pairs ? "cpu_linear_bf16" : "cpu_linear");
+  ATTNKIT_FOR_TARGET(machine.target, run_linear)(machine.threads, step, call, *weights, pairs);
+}
+
+}  // namespace attnkit::cpu
+#endif

@@ -1,0 +1,35 @@
+#include "cpu/threads.hpp"
+
+#include <omp.h>
+
+#include "cpu/float_mode.hpp"
+
+namespace attnkit::cpu {
+namespace {
+
+// OpenMP ends the process if it cannot start a thread.
+constexpr int kMaxThreads = 1024;
+
+}  // namespace
+
+Threads::Threads(int count) : count_(count > 0 ? count : omp_get_max_threads()) {
+  require(count <= kMaxThreads, "threads must be at most ", kMaxThreads, ", got ", count);
+}
+
+void Threads::run(std::int64_t tasks, std::int64_t grain, const void* body, Invoke invoke) const {
+  if (count_ == 1 || tasks <= grain) {
+    const KernelFloatMode mode;
+    for (std::int64_t task = 0; task < tasks; ++task) invoke(body, task, 0);
+    return;
+  }
+  // Always the whole team: OpenMP would end and restart threads whenever its size changed.
+#pragma omp parallel num_threads(count_)
+  {
+    const KernelFloatMode mode;
+    const int thread = omp_get_thread_num();
+#pragma omp for schedule(dynamic, grain) nowait
+    for (std::int64_t task = 0; task < tasks; ++task) invoke(body, task, thread);
+  }
+}
+
+}  // namespace attnkit::cpu
