@@ -10,6 +10,7 @@ namespace {
 constexpr int kOldestCapability = 80;
 constexpr int kVectorBytes = 16;
 constexpr int kMaxClusterBlocks = 8;
+constexpr int kMaxLineStride = 1 << 22;  // keeps byte offsets within a head to 32 bits
 
 // Logs the verdict on one kernel of a list, and says whether it takes the call.
 bool accepts(KernelLog& log, const char* kernel, const char* refusal) {
@@ -49,7 +50,7 @@ const char* registers_decline(const DeltaRuleCall& call) {
   if (!aligned(pool.data, pool.dtype, {pool.slot_stride, pool.head_stride, line_stride}, 4)) {
     return "the state pool is not aligned to 4 elements";
   }
-  return nullptr;
+  return line_stride > kMaxLineStride ? "the rows of a state lie too far apart" : nullptr;
 }
 
 const char* chunks_are_useless(const Sequences& sequences) {

@@ -1,0 +1,41 @@
+#include "cuda/launch.hpp"
+
+#include <array>
+#include <climits>
+
+#include "cuda/status.hpp"
+
+namespace attnkit::cuda {
+
+void load_kernel(const void* kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+}
+
+void launch_kernel(const Step& step, const Gpu& gpu, const void* kernel, const Grid& grid,
+                   const void* params) {
+  if (grid.blocks > INT_MAX) {
+    fail(ErrorKind::kUnsupported, "the call is too large for one launch: it needs ", grid.blocks,
+         " blocks, and a GPU takes ", INT_MAX);
+  }
+  if (step.planning || grid.blocks == 0) return;
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.blocks_y, grid.blocks_z),
+                            .blockDim = dim3(grid.threads),
+                            .stream = static_cast<cudaStream_t>(step.stream),
+                            .attrs = attributes.data()};
+  if (gpu.hopper()) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (grid.cluster_blocks > 1) {
+    attributes[config.numAttrs++] = {
+        .id = cudaLaunchAttributeClusterDimension,
+        .val = {.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1}}};
+  }
+  void* argument = const_cast<void*>(params);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+}
+
+}  // namespace attnkit::cuda

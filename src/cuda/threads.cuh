@@ -1,0 +1,39 @@
+// How threads meet: within a warp, within a cluster, and across launches.
+#pragma once
+
+namespace attnkit::cuda {
+
+constexpr int kWarpLanes = 32;
+
+/// The sum over `lanes` lanes that lie `spacing` apart, both powers of two. The whole warp must
+/// call it.
+__device__ __forceinline__ float sum_lanes(float value, int lanes, int spacing = 1) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    if (distance < lanes) value += __shfl_xor_sync(~0U, value, distance * spacing);
+  }
+  return value;
+}
+
+/// Returns once the stream's earlier kernels have finished, and lets the next one get ready.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+/// The two halves of a barrier over all threads of a cluster. It publishes no writes.
+__device__ __forceinline__ void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+}
+
+__device__ __forceinline__ void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_wait();
+#endif
+}
+
+}  // namespace attnkit::cuda

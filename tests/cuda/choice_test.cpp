@@ -1,0 +1,184 @@
+// Which CUDA kernels take a call. None of this needs a GPU.
+#include "cuda/choice.hpp"
+
+#include <gmock/gmock.h>
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "attnkit/error.hpp"
+
+namespace attnkit::cuda {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr Gpu kH100{.compute_capability = 90, .multiprocessors = 132};
+constexpr Gpu kA100{.compute_capability = 80, .multiprocessors = 108};
+
+// An address this many bytes past an aligned one. It is never followed.
+void* misaligned_by(int bytes) {
+  alignas(64) static std::array<char, 64> memory;
+  return &memory.at(bytes);
+}
+
+DeltaRuleCall decode(int sequences, int key_heads = 16, int value_heads = 32) {
+  DeltaRuleCall call{
+      .key_heads = key_heads, .value_heads = value_heads, .key_dim = 128, .value_dim = 128};
+  call.sequences.count = sequences;
+  call.sequences.max_length = 1;
+  call.state = {nullptr, std::int64_t{value_heads} * 16384, 16384, 128, 1, DType::kF32};
+  return call;
+}
+
+DeltaRuleCall prefill() {
+  DeltaRuleCall call = decode(1);
+  call.sequences.max_length = kMaxSteppedLength + 1;
+  return call;
+}
+
+MixerCall mixer(const DeltaRuleCall& rule, int width = 4) {
+  const ConvPart conv{.width = width};
+  return {rule, conv, conv, conv};
+}
+
+class ChoiceTest : public testing::Test {
+ protected:
+  RuleRoute route(const DeltaRuleCall& call, const char* chunked_refusal = nullptr) {
+    return choose_rule(kH100, call, chunked_refusal, fresh_log());
+  }
+
+  std::optional<MixerRoute> route(const MixerCall& call, const char* chunked_refusal = nullptr) {
+    return choose_mixer(kH100, call, chunked_refusal, fresh_log());
+  }
+
+  KernelLog& fresh_log() {
+    log_.clear();
+    return log_;
+  }
+
+  // "kernel" for one that ran, and "kernel: reason" for one that declined.
+  std::vector<std::string> logged() const {
+    std::vector<std::string> lines;
+    for (const auto& [kernel, reason] : log_.choices()) {
+      lines.push_back(reason == nullptr ? kernel : concat(kernel, ": ", reason));
+    }
+    return lines;
+  }
+
+ private:
+  KernelLog log_;
+};
+
+TEST_F(ChoiceTest, OldGpuIsRefusedByName) {
+  EXPECT_THAT(
+      [] { require_supported({.compute_capability = 75}, "Tesla T4"); },
+      ThrowsMessage<Error>(AllOf(HasSubstr("Tesla T4"), HasSubstr("7.5"), HasSubstr("8.0"))));
+  for (const int capability : {80, 86, 89, 90, 120}) {
+    EXPECT_NO_THROW(require_supported({.compute_capability = capability}, "a GPU"));
+  }
+}
+
+TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
+  DeltaRuleCall call = prefill();
+  EXPECT_TRUE(route(call).chunked);
+  EXPECT_THAT(logged(), ElementsAre("cuda_recurrent"));
+
+  call.sequences.speculation = true;
+  EXPECT_FALSE(route(call).chunked);
+  EXPECT_THAT(logged(),
+              ElementsAre("cuda_chunked: every sequence is speculative", "cuda_recurrent"));
+
+  const std::uint8_t mask = 1;
+  call.sequences.speculative = &mask;
+  EXPECT_TRUE(route(call).chunked);
+
+  call.sequences.max_length = kMaxSteppedLength;
+  EXPECT_FALSE(route(call).chunked);
+  EXPECT_THAT(logged(), ElementsAre("cuda_chunked: every sequence is short", "cuda_recurrent"));
+}
+
+TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
+  EXPECT_FALSE(route(prefill(), "a reason").chunked);
+  EXPECT_THAT(logged(), ElementsAre("cuda_chunked: a reason", "cuda_recurrent"));
+}
+
+TEST_F(ChoiceTest, SmallBatchesSplitHeadsIfKeysAreContiguous) {
+  DeltaRuleCall call = decode(1);
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kSplitHead);
+  std::swap(call.state.key_stride, call.state.value_stride);
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kWholeHead);
+  EXPECT_EQ(route(decode(256)).recurrent, RecurrentKernel::kWholeHead);
+}
+
+TEST_F(ChoiceTest, GeneralKernelTakesOtherSizesAndLayouts) {
+  const auto expect_general = [&](const char* reason, const auto& change) {
+    DeltaRuleCall call = prefill();
+    change(call);
+    EXPECT_EQ(route(call).recurrent, RecurrentKernel::kGeneral);
+    EXPECT_THAT(logged(), ElementsAre(HasSubstr(reason), "cuda_recurrent_general"));
+    EXPECT_FALSE(route(mixer(call)));
+  };
+  expect_general("head size", [](DeltaRuleCall& call) { call.key_dim = 64; });
+  expect_general("head size", [](DeltaRuleCall& call) { call.value_dim = 512; });
+  expect_general("aligned", [](DeltaRuleCall& call) { call.state.data = misaligned_by(8); });
+  expect_general("aligned", [](DeltaRuleCall& call) { call.state.slot_stride += 2; });
+  expect_general("aligned", [](DeltaRuleCall& call) { call.state.value_stride += 1; });
+  expect_general("far apart", [](DeltaRuleCall& call) { call.state.value_stride = 1 << 24; });
+}
+
+TEST_F(ChoiceTest, MixerIsComposedIfEitherFusedKernelDeclines) {
+  EXPECT_TRUE(route(mixer(prefill())).value_or(MixerRoute{}).chunked);
+  EXPECT_FALSE(route(mixer(prefill()), "a reason"));
+  EXPECT_THAT(logged(), ElementsAre("cuda_chunked_mixer: a reason"));
+  EXPECT_FALSE(route(mixer(prefill(), 5)));
+  EXPECT_THAT(logged(), ElementsAre("cuda_recurrent_mixer: the filter is wider than 4"));
+}
+
+TEST_F(ChoiceTest, DecodeMixerIsFusedWhateverChunksSay) {
+  EXPECT_FALSE(route(mixer(decode(8)), "a reason").value_or(MixerRoute{.chunked = true}).chunked);
+  EXPECT_THAT(logged(), ElementsAre(HasSubstr("short"), "cuda_recurrent_mixer"));
+}
+
+TEST_F(ChoiceTest, OnlyHopperClustersTheHeadsOfAKey) {
+  const auto blocks = [&](const Gpu& gpu, int heads_per_key) {
+    const MixerCall call = mixer(decode(1, 1, heads_per_key));
+    return choose_mixer(gpu, call, nullptr, fresh_log()).value_or(MixerRoute{0}).cluster_blocks;
+  };
+  EXPECT_EQ(blocks(kH100, 1), 1);
+  EXPECT_EQ(blocks(kH100, 3), 3);
+  EXPECT_EQ(blocks(kH100, 11), 1);
+  EXPECT_EQ(blocks(kH100, 12), 6);
+  EXPECT_EQ(blocks(kA100, 2), 1);
+  EXPECT_EQ(blocks({.compute_capability = 90, .portable = true}, 2), 1);
+}
+
+TEST_F(ChoiceTest, ConvolutionNeedsAlignedRowsAndANarrowFilterForVectors) {
+  const Rows rows = Rows::contiguous(nullptr, DType::kBF16, 2, 64);
+  ConvCall call{{}, 2, 64, rows, rows, {.width = 4}};
+  EXPECT_EQ(choose_conv(call, fresh_log()), Access::kVector);
+  call.conv.width = 5;
+  EXPECT_EQ(choose_conv(call, fresh_log()), Access::kScalar);
+  call.conv.width = 2;
+  call.output.token_stride += 4;
+  EXPECT_EQ(choose_conv(call, fresh_log()), Access::kScalar);
+  EXPECT_THAT(logged(), ElementsAre(HasSubstr("16-byte"), "cuda_conv_general"));
+}
+
+TEST_F(ChoiceTest, NormNeedsWholeAlignedVectors) {
+  const Rows rows = Rows::contiguous(nullptr, DType::kF32, 2, 64);
+  NormCall call{1, 2, 60, rows, rows, {.gate = rows}};
+  EXPECT_EQ(choose_norm(call, fresh_log()), Access::kVector);
+  call.dim = 62;
+  EXPECT_EQ(choose_norm(call, fresh_log()), Access::kScalar);
+  call.dim = 64;
+  call.norm.gate.data = misaligned_by(4);
+  EXPECT_EQ(choose_norm(call, fresh_log()), Access::kScalar);
+}
+
+}  // namespace
+}  // namespace attnkit::cuda
