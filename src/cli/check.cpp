@@ -1,0 +1,203 @@
+// Runs reference cases. A case is a one-layer model folder with two more files: case.json, and
+// io.safetensors, which has an input and the output and final state that it must give.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <filesystem>
+#include <iomanip>
+#include <iostream>
+
+#include "cli/commands.hpp"
+#include "cli/feed.hpp"
+#include "core/elements.hpp"
+#include "core/fail.hpp"
+#include "io/json.hpp"
+
+namespace attnkit::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kCaseFile = "case.json";
+constexpr std::array<const char*, 3> kResults = {"output", "conv_state", "recurrent_state"};
+
+struct Schedule {
+  const char* name;
+  std::vector<std::int64_t> chunks;
+};
+
+struct Tally {
+  int passed = 0;
+  int failed = 0;
+  int skipped = 0;
+};
+
+std::vector<fs::path> find_cases(const fs::path& path) {
+  require(fs::is_directory(path), path.string(), " is not a folder");
+  if (fs::exists(path / kCaseFile)) return {path};
+  std::vector<fs::path> cases;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+    if (entry.is_directory() && fs::exists(entry.path() / kCaseFile)) cases.push_back(entry.path());
+  }
+  require(!cases.empty(), "there is no ", kCaseFile, " in ", path.string(),
+          " or in any folder directly below it");
+  std::ranges::sort(cases);
+  return cases;
+}
+
+std::vector<Context> open_contexts(const Compute& compute) {
+  const ContextOptions options{.threads = compute.threads};
+  std::vector<Context> contexts;
+  if (compute.device) {
+    contexts.emplace_back(*compute.device, options);
+    return contexts;
+  }
+  for (const DeviceInfo& info : list_devices()) {
+    if (!info.available) {
+      std::cout << info.device << " is not checked: " << info.description << "\n";
+    } else if (info.device.index == 0) {
+      contexts.emplace_back(info.device, options);
+    }
+  }
+  return contexts;
+}
+
+// A stress case is one that its own reference implementation gets less exactly in fp32.
+double error_limit(const Json& description, DType dtype) {
+  if (size_of(dtype) == 2) return 1e-2;
+  const Json own_error = description["reference_fp32_rel_l2"];
+  return own_error && own_error.number() > 1e-6 ? 1e-4 : 1e-5;
+}
+
+// Relative L2; NaN if either side has one.
+double relative_error(Context& context, const char* name, const Tensor& actual,
+                      const Tensor& expected) {
+  require(expected.shape() == actual.shape() && is_floating(expected.dtype()), "tensor '", name,
+          "' must be floating-point of shape ", actual.shape(), ", got ", expected.dtype(), " ",
+          expected.shape());
+  std::vector<double> values(actual.numel());
+  context.copy(Tensor(values.data(), DType::kF64, actual.shape()), actual);
+  double error = 0;
+  double norm = 0;
+  for (std::int64_t i = 0; i < actual.numel(); ++i) {
+    const double wanted = load_element(expected.data(), expected.dtype(), i);
+    error += (values[i] - wanted) * (values[i] - wanted);
+    norm += wanted * wanted;
+  }
+  return error == 0 ? 0 : std::sqrt(error / norm);
+}
+
+// Slot 0 of the convolution pools side by side, which is how a case holds them.
+Buffer joined_conv_state(Context& context, const Layer& layer, const Cache& cache) {
+  std::vector<Tensor> parts;
+  std::int64_t channels = 0;
+  for (const PoolSpec& pool : layer.cache_spec({}).pools) {
+    if (!pool.name.starts_with("conv")) continue;
+    channels += parts.emplace_back(cache.pool(pool.name).select(0, 0)).size(1);
+  }
+  Buffer joined = allocate_on_host(DType::kF64, {parts.front().size(0), channels});
+  std::int64_t first = 0;
+  for (const Tensor& part : parts) {
+    context.copy(joined.tensor().slice(1, first, part.size(1)), part);
+    first += part.size(1);
+  }
+  return joined;
+}
+
+template <class Cells>
+void print_row(const std::string& device, const std::string& dtype, const char* schedule,
+               const Cells& errors, const std::string& limit, const char* verdict) {
+  std::cout << std::left << "  " << std::setw(11) << device << std::setw(7) << dtype
+            << std::setw(16) << schedule;
+  for (std::size_t i = 0; i < kResults.size(); ++i) std::cout << std::setw(17) << errors[i];
+  std::cout << std::setw(9) << limit << verdict << "\n" << std::flush;
+}
+
+std::string scientific(double value) {
+  return concat(std::scientific, std::setprecision(1), value);
+}
+
+bool check_schedule(Context& context, const Layer& layer, const Tensor& input,
+                    const SafetensorsFile& expected, const Schedule& schedule, double limit) {
+  const FedSequence fed = feed(context, layer, input, schedule.chunks);
+  const Buffer conv_state = joined_conv_state(context, layer, fed.cache);
+  const std::array actual = {fed.output.tensor(), conv_state.tensor(),
+                             fed.cache.pool("recurrent").select(0, 0)};
+  std::array<std::string, kResults.size()> errors;
+  bool passed = true;
+  for (std::size_t i = 0; i < kResults.size(); ++i) {
+    const double error =
+        relative_error(context, kResults[i], actual[i], expected.tensor(kResults[i]));
+    passed = passed && error <= limit;  // false for NaN
+    errors[i] = scientific(error);
+  }
+  print_row(to_string(context.device()), to_string(layer.dtype()), schedule.name, errors,
+            scientific(limit), passed ? "ok" : "FAILED");
+  return passed;
+}
+
+void check_case(const fs::path& folder, std::vector<Context>& contexts,
+                const std::vector<DType>& dtypes, Tally& tally) {
+  const Json description = Json::read(folder / kCaseFile);
+  const Checkpoint checkpoint = Checkpoint::open(folder);
+  const std::vector<LayerInfo> layers = describe_layers(checkpoint);
+  const LayerInfo& info = layers[description["layer"].integer(0, std::ssize(layers) - 1)];
+  if (!info.supported) {
+    std::cout << folder.string() << ": skipped: " << info.description << "\n";
+    ++tally.skipped;
+    return;
+  }
+  const std::string io_path = (folder / "io.safetensors").string();
+  const SafetensorsFile io(io_path);
+  const Tensor input = read_input(io, io_path, info);
+  require(input.size(0) > 0, io_path, ": tensor 'input' has no tokens");
+  std::cout << folder.string() << ": layer " << info.index << " (" << info.kind << "), "
+            << input.size(0) << " tokens\n";
+  print_row("device", "dtype", "calls", kResults, "limit", "result");
+
+  // The odd lengths fall below the convolution's width and on both sides of a 64-token chunk.
+  const std::array<Schedule, 3> schedules = {
+      {{"whole", {input.size(0)}}, {"token by token", {1}}, {"odd chunks", {37, 1, 2, 67, 3, 17}}}};
+  bool passed = true;
+  for (Context& context : contexts) {
+    for (const DType dtype : dtypes) {
+      const Layer layer = Layer::load(context, checkpoint, info.index, {.dtype = dtype});
+      const double limit = error_limit(description, dtype);
+      for (const Schedule& schedule : schedules) {
+        passed = check_schedule(context, layer, input, io, schedule, limit) && passed;
+      }
+    }
+  }
+  ++(passed ? tally.passed : tally.failed);
+}
+
+}  // namespace
+
+int check_cases(const std::vector<std::string>& paths, const Compute& compute) {
+  std::vector<fs::path> cases;
+  for (const std::string& path : paths) {
+    const std::vector<fs::path> found = find_cases(path);
+    cases.insert(cases.end(), found.begin(), found.end());
+  }
+  std::vector<Context> contexts = open_contexts(compute);
+  const std::vector<DType> dtypes = compute.dtype
+                                        ? std::vector{*compute.dtype}
+                                        : std::vector{DType::kF32, DType::kBF16, DType::kF16};
+  Tally tally;
+  for (const fs::path& folder : cases) {
+    try {
+      check_case(folder, contexts, dtypes, tally);
+    } catch (const Error& error) {
+      std::cerr << folder.string() << ": FAILED: " << error.what() << "\n";
+      ++tally.failed;
+    }
+  }
+  std::cout << "cases: " << tally.passed << " passed, " << tally.failed << " failed, "
+            << tally.skipped << " skipped\n";
+  if (tally.passed + tally.failed == 0) {
+    fail(ErrorKind::kUnsupported, "nothing was checked: every case was skipped");
+  }
+  return tally.failed == 0 ? 0 : 1;
+}
+
+}  // namespace attnkit::cli

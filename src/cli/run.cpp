@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <iostream>
+#include <system_error>
+
+#include "cli/commands.hpp"
+#include "cli/feed.hpp"
+#include "core/fail.hpp"
+#include "io/atomic_file.hpp"
+
+namespace attnkit::cli {
+namespace {
+
+// Bounds the workspace, and the time between reports of progress.
+std::int64_t default_piece(Device device) {
+  if (device.kind == DeviceKind::kCuda) return 8192;
+  return device.kind == DeviceKind::kCpu ? 1024 : 64;
+}
+
+void require_one_rank(const char* option, int ranks) {
+  if (ranks == 1) return;
+  fail(ErrorKind::kUnsupported, option, " ", ranks,
+       ": multi-rank runs are not supported yet; leave it out or give 1");
+}
+
+// The output replaces a whole file, so it must not be one that the run reads.
+void check_output_path(const RunOptions& options) {
+  namespace fs = std::filesystem;
+  require_writable(options.output);
+  std::error_code ignored;
+  require(!fs::equivalent(options.output, options.input, ignored), "--output ", options.output,
+          " is the input file, which would be lost");
+  const std::string name = fs::path(options.output).filename().string();
+  const bool is_model_file =
+      (name == "config.json" || name.starts_with("model")) &&
+      fs::equivalent(options.output, fs::path(options.model) / name, ignored);
+  require(!is_model_file, "--output ", options.output,
+          " is one of the model's files, which would be lost");
+}
+
+void warn_if_not_finite(const Tensor& output, DType dtype) {
+  const std::span values(static_cast<const float*>(output.data()), output.numel());
+  const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
+  if (bad == values.end()) return;
+  std::cerr << "attnkit: warning: the output is not finite at token "
+            << (bad - values.begin()) / output.size(1)
+            << "; the input or the weights hold NaN or infinity, or values too large for " << dtype
+            << "\n";
+}
+
+}  // namespace
+
+int run_layer(const RunOptions& options) {
+  require_one_rank("--tp", options.tensor_ranks);
+  require_one_rank("--pcp", options.prefill_ranks);
+  require_one_rank("--dcp", options.decode_ranks);
+  check_output_path(options);
+  const Checkpoint checkpoint = Checkpoint::open(options.model);
+  const SafetensorsFile input_file(options.input);
+
+  const Device device = options.compute.device ? *options.compute.device : best_device();
+  const DType dtype =
+      options.compute.dtype.value_or(device.kind == DeviceKind::kCuda ? DType::kBF16 : DType::kF32);
+  Context context(device, {.threads = options.compute.threads});
+  const Layer layer = Layer::load(context, checkpoint, options.layer, {.dtype = dtype});
+  const LayerInfo& info = layer.info();
+  require(!options.use_topk, "--use-topk does not apply to layer ", info.index, " (", info.kind,
+          "); it is for sparse MLA layers");
+  const Tensor input = read_input(input_file, options.input, info);
+  if (options.page_size > 0) {
+    std::cerr << "attnkit: note: --page-size does not apply to layer " << info.index << " ("
+              << info.kind << "), whose cache has no pages\n";
+  }
+
+  const FedSequence result =
+      feed(context, layer, input,
+           options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks);
+  write_safetensors(options.output, {{"output", result.output.tensor()}});
+  warn_if_not_finite(result.output.tensor(), dtype);
+  std::cout << "layer " << info.index << " (" << info.kind << ") on " << device << " in " << dtype
+            << ": wrote output " << input.shape() << " to " << options.output << "\n";
+  return 0;
+}
+
+}  // namespace attnkit::cli
