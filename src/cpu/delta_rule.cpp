@@ -20,7 +20,7 @@ namespace attnkit::cpu::HWY_NAMESPACE {
 namespace {
 
 // From here on, the chunk form repays the transposes of the state.
-constexpr int kMinChunkedTokens = 4;
+constexpr int kMinChunkedTokens = 8;
 // Heads whose histories are worth handing to another thread.
 constexpr int kHistoryGrain = 64;
 
@@ -39,33 +39,59 @@ class HeadTask {
     if (mixer_ != nullptr) norm_.emplace(mixer_->norm, call_.value_dim);
     reader_.start(sequence, head);
     const PoolState resumed(call_, sequence.resume_slot, head);
-    if (can_decode_in_pool(sequence)) {
-      for_each_chunk(sequence, [&](int /*done*/) {
-        TokenStep(chunk_, 0).apply(resumed.data, resumed.stride, resumed.keys_last);
-      });
-      return;
+    if (!sequence.speculative && sequence.length >= kMinChunkedTokens) {
+      run_chunks(sequence, resumed);
+    } else if (can_stay_in_pool(index, sequence)) {
+      run_tokens_in_pool(index, sequence, resumed);
+    } else {
+      run_tokens_on_copy(index, sequence, resumed);
     }
-    const bool chunked = !sequence.speculative && sequence.length >= kMinChunkedTokens;
-    const bool keys_last = resumed.keys_last && !chunked;
-    state_.start(resumed, sequence.fresh, keys_last);
-    const Matrix& state = state_.matrix();
-    for_each_chunk(sequence, [&](int done) {
-      if (chunked) {
-        chunk_step_.apply(chunk_, state);
-        return;
-      }
-      for (int t = 0; t < chunk_.tokens; ++t) {
-        TokenStep(chunk_, t).apply(floats_at(state.data), state.stride, keys_last);
-        if (sequence.speculative) save_state(call_.sequences.slot_at(index, done + t));
-      }
-    });
-    if (!sequence.speculative) save_state(sequence.slot);
   }
 
  private:
-  bool can_decode_in_pool(const Sequence& sequence) const {
-    return sequence.length == 1 && !sequence.fresh && sequence.resume_slot == sequence.slot &&
+  // The slot that takes the state after the sequence's token, or -1.
+  int slot_after(int index, const Sequence& sequence, int token) const {
+    return sequence.speculative ? call_.sequences.slot_at(index, token) : sequence.slot;
+  }
+
+  // The pool has to carry the state from token to token without loss.
+  bool can_stay_in_pool(int index, const Sequence& sequence) const {
+    for (int t = 0; t < sequence.length; ++t) {
+      if (slot_after(index, sequence, t) < 0) return false;
+    }
+    return !sequence.fresh && (sequence.length == 1 || call_.state.dtype == DType::kF32) &&
            chunk_.shape.keys == call_.key_dim && chunk_.shape.values == call_.value_dim;
+  }
+
+  void run_chunks(const Sequence& sequence, const PoolState& resumed) {
+    state_.start(resumed, sequence.fresh, /*keys_last=*/false);
+    for_each_chunk(sequence, [&](int /*done*/) { chunk_step_.apply(chunk_, state_.matrix()); });
+    state_.save(resumed);
+  }
+
+  void run_tokens_in_pool(int index, const Sequence& sequence, const PoolState& resumed) {
+    Elements from = resumed.data;
+    for_each_chunk(sequence, [&](int done) {
+      for (int t = 0; t < chunk_.tokens; ++t) {
+        const Elements to = PoolState(call_, slot_after(index, sequence, done + t), head_).data;
+        TokenStep(chunk_, t).apply(from, to, resumed.stride, resumed.keys_last);
+        from = to;
+      }
+    });
+  }
+
+  void run_tokens_on_copy(int index, const Sequence& sequence, const PoolState& resumed) {
+    state_.start(resumed, sequence.fresh, resumed.keys_last);
+    const Elements copy = floats_at(state_.matrix().data);
+    for_each_chunk(sequence, [&](int done) {
+      for (int t = 0; t < chunk_.tokens; ++t) {
+        TokenStep(chunk_, t).apply(copy, copy, state_.matrix().stride, resumed.keys_last);
+        const int slot = slot_after(index, sequence, done + t);
+        if (slot >= 0 && (sequence.speculative || done + t + 1 == sequence.length)) {
+          state_.save(PoolState(call_, slot, head_));
+        }
+      }
+    });
   }
 
   // Reads each chunk, calls `recur(tokens before it)`, and writes its output.
@@ -84,10 +110,6 @@ class HeadTask {
         store_row(chunk_.output[t], call_.value_dim, row_of(call_.output, first + t, head_));
       }
     }
-  }
-
-  void save_state(int slot) const {
-    if (slot >= 0) state_.save(PoolState(call_, slot, head_));
   }
 
   std::optional<GatedNorm> norm_;

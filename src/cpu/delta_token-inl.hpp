@@ -1,4 +1,4 @@
-// The delta rule for one token, in place on a state of any type and either order. With a = e^g:
+// The delta rule for one token, on a state of any type and either order. With a = e^g:
 //
 //   u = beta (v - S'(a k))      o = S'(a q) + (k . q) u      S = diag(a) S + k u'
 //
@@ -32,16 +32,17 @@ class TokenStep {
     }
   }
 
-  /// The state must have the padded shape.
-  void apply(Elements state, std::int64_t stride, bool keys_last) const {
-    state.visit([&](auto* data) {
+  /// Both states have the padded shape and one type, and may be the same.
+  void apply(Elements old_state, Elements new_state, std::int64_t stride, bool keys_last) const {
+    old_state.visit([&]<class T>(const T* from) {
+      T* to = static_cast<T*>(new_state.data);
       if (keys_last) {
         for (int value = 0; value < shape_.values; value += kRowBlock) {
-          update_rows(data + value * stride, stride, value);
+          update_rows(from + value * stride, to + value * stride, stride, value);
         }
       } else {
         for (int value = 0; value < shape_.values; value += kStripValues) {
-          update_strip(data + value, stride, value);
+          update_strip(from + value, to + value, stride, value);
         }
       }
     });
@@ -50,15 +51,15 @@ class TokenStep {
  private:
   // kRowBlock value channels, with keys along the lanes.
   template <class T>
-  void update_rows(T* HWY_RESTRICT rows, std::int64_t stride, int value) const {
+  void update_rows(const T* from, T* to, std::int64_t stride, int value) const {
     const int keys = shape_.keys;
     Vec with_k[kRowBlock];
     Vec with_q[kRowBlock];
     for (int r = 0; r < kRowBlock; ++r) with_k[r] = with_q[r] = zero();
     for (int i = 0; i < keys; i += kLanes) {
       for (int r = 0; r < kRowBlock; ++r) {
-        prefetch(rows + (r + 2 * kRowBlock) * stride + i);
-        const Vec s = load(rows + r * stride + i);
+        prefetch(from + (r + 2 * kRowBlock) * stride + i);
+        const Vec s = load(from + r * stride + i);
         with_k[r] = hn::MulAdd(s, load(&decayed_k_[i]), with_k[r]);
         with_q[r] = hn::MulAdd(s, load(&decayed_q_[i]), with_q[r]);
       }
@@ -72,23 +73,23 @@ class TokenStep {
       const Vec k = load(k_ + i);
       const Vec decay = load(decay_ + i);
       for (int r = 0; r < kRowBlock; ++r) {
-        T* s = rows + r * stride + i;
-        store(hn::MulAdd(k, u[r], hn::Mul(decay, load(s))), s);
+        const std::int64_t at = r * stride + i;
+        store(hn::MulAdd(k, u[r], hn::Mul(decay, load(from + at))), to + at);
       }
     }
   }
 
   // kStripValues value channels, which lie along the lanes.
   template <class T>
-  void update_strip(T* HWY_RESTRICT strip, std::int64_t stride, int value) const {
+  void update_strip(const T* from, T* to, std::int64_t stride, int value) const {
     const int keys = shape_.keys;
     Vec with_k[kTileVectors];
     Vec with_q[kTileVectors];
     for (int c = 0; c < kTileVectors; ++c) with_k[c] = with_q[c] = zero();
     for (int key = 0; key < keys; ++key) {
       for (int c = 0; c < kTileVectors; ++c) {
-        prefetch(strip + key * stride + kStripValues + c * kLanes);
-        const Vec s = load(strip + key * stride + c * kLanes);
+        prefetch(from + key * stride + kStripValues + c * kLanes);
+        const Vec s = load(from + key * stride + c * kLanes);
         with_k[c] = hn::MulAdd(s, splat(decayed_k_[key]), with_k[c]);
         with_q[c] = hn::MulAdd(s, splat(decayed_q_[key]), with_q[c]);
       }
@@ -103,8 +104,8 @@ class TokenStep {
       const Vec k = splat(k_[key]);
       const Vec decay = splat(decay_[key]);
       for (int c = 0; c < kTileVectors; ++c) {
-        T* s = strip + key * stride + c * kLanes;
-        store(hn::MulAdd(k, u[c], hn::Mul(decay, load(s))), s);
+        const std::int64_t at = key * stride + c * kLanes;
+        store(hn::MulAdd(k, u[c], hn::Mul(decay, load(from + at))), to + at);
       }
     }
   }

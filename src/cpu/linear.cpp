@@ -34,6 +34,9 @@ struct Tile {
   const typename Product::Input* inputs;  // [rows][kBlockInputs]
   const typename Product::Weight* weights;
   std::int64_t panel_stride;
+  // The tile prefetches its share of the next block: from here, this many weights with each step.
+  const typename Product::Weight* ahead;
+  int ahead_per_step;
   int steps;
   float* sums;  // [rows][kGroupOutputs]
   bool first_block;
@@ -55,7 +58,9 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
     const auto* inputs = tile.inputs;
     const auto* next_inputs = inputs + kRows * kBlockInputs;
     const auto* weights = tile.weights + place(output);
-    for (int step = 0; step < tile.steps; ++step) {
+    const auto* ahead = tile.ahead + place(output);
+    for (int step = 0; step < tile.steps; ++step, ahead += tile.ahead_per_step) {
+      for (int at = 0; at < kVectors * kLanes; at += kPanelOutputs) prefetch(ahead + place(at));
       if (kRows == kTileRows) prefetch(next_inputs + step * kRows * kStepInputs);
       for (int part = 0; part < Product::kParts; ++part) {
         Vec right[kVectors];
@@ -163,27 +168,16 @@ class Projection {
   void multiply_band(std::int64_t slab, int first, int rows, std::int64_t output,
                      const Matrix& sums) const {
     constexpr int kBlockWeights = kBlockInputs * kPanelOutputs;
-    constexpr int kLineWeights = kCacheLineBytes / sizeof(Weight);
     const auto* weights = reinterpret_cast<const Weight*>(weights_.panel(output));
     const auto panel_stride = static_cast<std::int64_t>(weights_.panel_bytes() / sizeof(Weight));
-    // Each tile but the first asks for a share of the next block, which hides its way from memory.
-    const int tiles = ceil_div(rows, kTileRows);
-    const int share = ceil_div(kBlockWeights / kLineWeights, std::max(tiles - 1, 1)) * kLineWeights;
+    const int ahead_per_step = ceil_div(kStepInputs * kPanelOutputs, ceil_div(rows, kTileRows));
     for (std::int64_t block = 0; block < blocks_; ++block, weights += kBlockWeights) {
       const int steps = ceil_div(block_inputs(block), kStepInputs);
-      int asked = 0;
-      for (int row = 0; row < rows; row += kTileRows) {
-        if (row > 0 && block + 1 < blocks_) {
-          for (const int end = std::min(asked + share, kBlockWeights); asked < end;
-               asked += kLineWeights) {
-            for (int panel = 0; panel < kGroupOutputs / kPanelOutputs; ++panel) {
-              prefetch(weights + panel * panel_stride + kBlockWeights + asked);
-            }
-          }
-        }
-        multiply_rows<Product>(
-            {staged(block, first + row), weights, panel_stride, steps, sums[row], block == 0},
-            rows - row);
+      const Weight* ahead = weights + kBlockWeights;
+      for (int row = 0; row < rows; row += kTileRows, ahead += steps * ahead_per_step) {
+        multiply_rows<Product>({staged(block, first + row), weights, panel_stride, ahead,
+                                ahead_per_step, steps, sums[row], block == 0},
+                               rows - row);
       }
     }
     const auto count =
