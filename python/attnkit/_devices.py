@@ -1,0 +1,60 @@
+"""Devices, and each thread's context on them. torch is only consulted if the caller imported it."""
+
+import sys
+import threading
+from typing import Any
+
+from numpy.typing import NDArray
+
+from attnkit import _core
+
+
+class _Contexts(threading.local):
+    """A context serves one thread at a time, and all layers on its device."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[str, _core.Context] = {}
+
+
+_contexts = _Contexts()
+
+
+def host_view(array: NDArray[Any]) -> _core.Tensor:
+    """A contiguous array as the library sees it. The caller keeps the array alive."""
+    return _core.Tensor(array.ctypes.data, array.dtype.name, array.shape, "cpu")
+
+
+def devices() -> list[str]:
+    """The devices that can be used here, fastest first: ["cuda:0", "cpu", "reference"]."""
+    return _core.usable_devices()
+
+
+def _torch_using_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def device_name(device: object) -> str:
+    """As in torch, a bare "cuda" is the current GPU, and so is the fastest device if any is."""
+    name = _core.best_device().removesuffix(":0") if device is None else str(device)
+    if name != "cuda":
+        return name
+    torch = _torch_using_cuda()
+    return f"cuda:{torch.cuda.current_device() if torch else 0}"
+
+
+def current_stream(device: str) -> int:
+    """The handle of torch's current stream on `device`, or else of the default stream."""
+    if device.startswith("cuda:") and (torch := _torch_using_cuda()):
+        # What Triton calls too: the public way builds a Stream, which takes as long as a launch.
+        return int(torch._C._cuda_getCurrentRawStream(int(device.removeprefix("cuda:"))))
+    return 0
+
+
+def context_on(device: str) -> _core.Context:
+    """This thread's context, set to the current stream."""
+    context = _contexts.by_device.get(device)
+    if context is None:
+        context = _contexts.by_device[device] = _core.Context(device)
+    context.set_stream(current_stream(device))
+    return context

@@ -1,0 +1,69 @@
+"""Runs a layer, on any device, on arrays in host memory."""
+
+import threading
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnkit import _core
+from attnkit._batch import BatchTable
+from attnkit._cache import Cache
+from attnkit._devices import context_on, host_view
+
+_ALIGNMENT = 256
+_ELEMENT_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "f64": 8}
+# Small calls reuse their scratch memory; a long prompt gives its own back.
+_MOST_BYTES_KEPT = 256 << 20
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self._kept: dict[str, _core.Buffer] = {}
+
+    def take(self, context: _core.Context, device: str, size: int) -> _core.Buffer:
+        buffer = self._kept.get(device)
+        if buffer is None or buffer.tensor.shape[0] < size:
+            buffer = context.allocate_bytes(size)
+            if size <= _MOST_BYTES_KEPT:
+                self._kept[device] = buffer
+        return buffer
+
+
+_scratch = _Scratch()
+
+
+def forward(cache: Cache, lengths: tuple[int, ...], x: _core.Tensor, y: _core.Tensor) -> None:
+    """Goes through copies of `x` and `y` if their type or place is not the layer's."""
+    layer = cache._layer
+    device, dtype, shape = layer.device, layer.dtype, x.shape
+    context = context_on(device)
+    table = BatchTable(lengths)
+    staged = x.dtype != dtype or device.startswith("cuda")
+    staged_bytes = shape[0] * shape[1] * _ELEMENT_BYTES[dtype] if staged else 0
+    workspace_bytes = cache._workspace_bytes(context, shape[0], table.sequences)
+
+    sizes = (workspace_bytes, table.values.nbytes, staged_bytes, staged_bytes)
+    aligned = [size + -size % _ALIGNMENT for size in sizes]
+    scratch = _scratch.take(context, device, sum(aligned))
+    workspace_at, table_at, x_at, y_at, _ = accumulate(aligned, initial=scratch.tensor.address)
+
+    context.use_workspace(workspace_at, workspace_bytes)
+    batch = table.upload(context, table_at, device)
+    if not staged:
+        layer.forward(context, batch, x, cache._native, y)
+        return
+    staged_x, staged_y = (_core.Tensor(at, dtype, shape, device) for at in (x_at, y_at))
+    context.copy(staged_x, x)
+    layer.forward(context, batch, staged_x, cache._native, staged_y)
+    context.copy(y, staged_y)
+
+
+def forward_numpy(cache: Cache, lengths: tuple[int, ...], x: NDArray[Any]) -> NDArray[Any]:
+    native = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
+    x = np.require(x, native, ["C_CONTIGUOUS", "ALIGNED"])
+    y = np.empty(x.shape, native)
+    if len(x):
+        forward(cache, lengths, host_view(x), host_view(y))
+    return y

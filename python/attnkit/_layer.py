@@ -1,0 +1,146 @@
+"""Loading a layer and calling it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from attnkit import _core, _host
+from attnkit._arguments import FLOAT_NAMES, INT32_MAX, float_name, integer, lengths_of
+from attnkit._cache import Cache
+from attnkit._devices import context_on, device_name
+
+if TYPE_CHECKING:
+    import torch
+
+
+class MissingCheckpointError(ValueError, FileNotFoundError):
+    """Bad input like any other, and also what callers expect of a path that leads nowhere."""
+
+
+def load_layer(
+    path: str | os.PathLike[str],
+    index: int,
+    *,
+    device: str | torch.device | None = None,
+    dtype: DTypeLike | torch.dtype = "bfloat16",
+) -> Layer:
+    """Loads one attention layer from a Hugging Face checkpoint, reading only its tensors.
+
+    Args:
+        path: a folder with config.json and safetensors files.
+        index: the layer's number in the model, from 0.
+        device: "cuda", "cuda:N", "cpu" or "reference"; by default the fastest present.
+        dtype: what the layer computes in: "bfloat16", "float16" or "float32".
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"path must be a string or a path, got {path!r}")
+    index = integer("index", index, 0, INT32_MAX)
+    dtype = float_name("dtype", dtype)
+    folder = os.path.expanduser(path)
+    if not os.path.exists(folder):
+        raise MissingCheckpointError(
+            f"{folder!r} does not exist; expected a folder with config.json and safetensors files"
+        )
+    context = context_on(device_name(device))
+    return Layer(_core.Layer.load(context, os.fsencode(folder), index, dtype))
+
+
+class Layer:
+    """An attention layer with its weights on a device. Made by `load_layer`.
+
+    It never changes, so threads may share it.
+    """
+
+    def __init__(self, native: _core.Layer) -> None:
+        self._native = native
+
+    @property
+    def kind(self) -> str:
+        """Either "kda" (Kimi Delta Attention) or "gdn" (Gated DeltaNet)."""
+        return self._native.kind
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of the input and the output."""
+        return self._native.hidden_size
+
+    @property
+    def dtype(self) -> str:
+        """The type that the layer computes in, such as "bfloat16"."""
+        return FLOAT_NAMES[self._native.dtype]
+
+    @property
+    def device(self) -> str:
+        """Where the layer runs: "cuda:N", "cpu" or "reference"."""
+        return self._native.device
+
+    def new_cache(self, *, sequences: int = 1, tokens: int) -> Cache:
+        """Empty state for `sequences` sequences of at most `tokens` tokens each."""
+        return Cache(self._native, sequences, tokens)
+
+    @overload
+    def __call__(
+        self, x: NDArray[Any], cache: Cache, lengths: Iterable[SupportsIndex] | None = None
+    ) -> NDArray[Any]: ...
+
+    @overload
+    def __call__(
+        self, x: torch.Tensor, cache: Cache, lengths: Iterable[SupportsIndex] | None = None
+    ) -> torch.Tensor: ...
+
+    def __call__(self, x: Any, cache: Cache, lengths: Iterable[SupportsIndex] | None = None) -> Any:
+        """Continues the cache's sequences, and returns an output row for each row of `x`.
+
+        Args:
+            x: [tokens, hidden_size] normalised hidden states, one sequence after another. The
+                result has its kind (NumPy or torch), type and device, and no gradient.
+            cache: from this layer's `new_cache`; updated in place.
+            lengths: how many rows each sequence gets, 0 included. A cache of one sequence does
+                not need it.
+
+        Raises:
+            ValueError: for bad input. The cache is then unchanged.
+        """
+        self._check(x, cache)
+        new = lengths_of(lengths, len(cache._lengths), x.shape[0])
+        with cache._lock:
+            before = cache._lengths
+            # Counted first, because Ctrl-C is only raised once the state has moved on.
+            cache._lengths = cache._lengths_after(new)
+            try:
+                if isinstance(x, np.ndarray):
+                    return _host.forward_numpy(cache, new, x)
+                from attnkit import _torch
+
+                if _torch.is_captured(x):
+                    cache._lengths = before
+                return _torch.forward(cache, new, x)
+            except Exception:
+                cache._lengths = before
+                raise
+
+    def __repr__(self) -> str:
+        return (
+            f"<attnkit.Layer kind={self.kind} hidden_size={self.hidden_size} "
+            f"dtype={self.dtype} device={self.device}>"
+        )
+
+    def _check(self, x: Any, cache: object) -> None:
+        tensor_type = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+        if not isinstance(x, (np.ndarray, tensor_type)):
+            raise ValueError(f"x must be a NumPy array or a torch tensor, got {type(x).__name__}")
+        if x.ndim != 2 or x.shape[1] != self.hidden_size:
+            raise ValueError(
+                f"x must be [tokens, hidden_size={self.hidden_size}], got {list(x.shape)}"
+            )
+        float_name("the dtype of x", x.dtype)
+        if not isinstance(cache, Cache):
+            raise ValueError(f"cache must come from layer.new_cache, got {type(cache).__name__}")
+        if cache._layer is not self._native:
+            raise ValueError("cache belongs to another layer; each needs its own, from new_cache")

@@ -1,0 +1,163 @@
+// attnkit._core: the C++ interface as it is, on raw addresses. Arrays, streams and locks are the
+// Python package's business. Types and devices travel as their names.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <exception>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "attnkit/attnkit.hpp"
+
+namespace attnkit {
+namespace {
+
+namespace nb = nanobind;
+
+using Sizes = std::vector<std::int64_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+Dims to_dims(const Sizes& sizes) {
+  Dims dims;
+  for (const std::int64_t size : sizes) dims.push_back(size);
+  return dims;
+}
+
+void* to_pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+void translate_error(const std::exception_ptr& thrown, void* unsupported_error) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = PyExc_ValueError;
+    if (error.kind() == ErrorKind::kUnsupported) type = static_cast<PyObject*>(unsupported_error);
+    if (error.kind() == ErrorKind::kDevice) type = PyExc_RuntimeError;
+    PyErr_Format(type, "%s", error.what());  // unlike PyErr_SetString, it survives bad UTF-8
+  }
+}
+
+// Asking for a GPU that is not there is bad input to some callers and a device failure to others.
+void bind_errors(nb::module_& module) {
+  const nb::tuple bases =
+      nb::make_tuple(nb::handle(PyExc_ValueError), nb::handle(PyExc_RuntimeError));
+  PyObject* type = PyErr_NewException("attnkit._core.UnsupportedError", bases.ptr(), nullptr);
+  if (type == nullptr) throw nb::python_error();
+  module.attr("UnsupportedError") = nb::handle(type);
+  nb::register_exception_translator(translate_error, type);
+}
+
+std::vector<std::string> usable_devices() {
+  std::vector<std::string> names;
+  for (const DeviceInfo& info : list_devices()) {
+    if (info.available) names.push_back(to_string(info.device));
+  }
+  return names;
+}
+
+void bind_tensors(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def("__init__",
+           [](Tensor* self, std::uintptr_t address, std::string_view dtype, const Sizes& shape,
+              std::string_view device) {
+             new (self) Tensor(to_pointer(address), parse_dtype(dtype), to_dims(shape),
+                               parse_device(device));
+           })
+      .def("__init__",
+           [](Tensor* self, std::uintptr_t address, std::string_view dtype, const Sizes& shape,
+              const Sizes& strides, std::string_view device) {
+             new (self) Tensor(to_pointer(address), parse_dtype(dtype), to_dims(shape),
+                               to_dims(strides), parse_device(device));
+           })
+      .def_prop_ro("address",
+                   [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.data()); })
+      .def_prop_ro("dtype", [](const Tensor& self) { return to_string(self.dtype()); })
+      .def_prop_ro(
+          "shape",
+          [](const Tensor& self) { return Sizes(self.shape().begin(), self.shape().end()); })
+      .def("select", &Tensor::select);
+
+  nb::class_<Buffer>(module, "Buffer").def_prop_ro("tensor", &Buffer::tensor);
+
+  // `table` holds the int32 offsets of the sequences, then their slots.
+  nb::class_<Batch>(module, "Batch")
+      .def("__init__", [](Batch* self, std::uintptr_t table, std::int64_t sequences,
+                          std::int64_t max_length, std::string_view device) {
+        const Tensor all(to_pointer(table), DType::kI32, {2 * sequences + 1}, parse_device(device));
+        new (self) Batch{.offsets = all.slice(0, 0, sequences + 1),
+                         .slots = all.slice(0, sequences + 1, sequences),
+                         .max_length = max_length};
+      });
+}
+
+void bind_context(nb::module_& module) {
+  nb::class_<Context>(module, "Context")
+      .def("__init__",
+           [](Context* self, std::string_view device) {
+             const nb::gil_scoped_release released;
+             new (self) Context(parse_device(device));
+           })
+      .def("set_stream",
+           [](Context& self, std::uintptr_t stream) { self.set_stream(to_pointer(stream)); })
+      .def("use_workspace",
+           [](Context& self, std::uintptr_t address, std::size_t bytes) {
+             self.use_workspace(to_pointer(address), bytes);
+           })
+      .def(
+          "allocate_bytes",
+          [](Context& self, std::int64_t bytes) { return self.allocate(DType::kBool, {bytes}); },
+          WithoutGil())
+      .def("copy", &Context::copy, WithoutGil());
+}
+
+std::map<std::string, Tensor> pools_of(const Layer& layer, const Cache& cache) {
+  std::map<std::string, Tensor> pools;
+  for (const PoolSpec& pool : layer.cache_spec({}).pools) pools[pool.name] = cache.pool(pool.name);
+  return pools;
+}
+
+void bind_layer(nb::module_& module) {
+  const nb::class_<Cache> cache(module, "Cache");
+
+  nb::class_<Layer>(module, "Layer")
+      .def_static("load",
+                  [](Context& context, const nb::bytes& folder, int index, std::string_view dtype) {
+                    const std::string path(folder.c_str(), folder.size());
+                    const nb::gil_scoped_release released;
+                    return Layer::load(context, Checkpoint::open(path), index,
+                                       {.dtype = parse_dtype(dtype)});
+                  })
+      .def_prop_ro("kind", [](const Layer& self) { return self.info().kind; })
+      .def_prop_ro("hidden_size", [](const Layer& self) { return self.info().hidden_size; })
+      .def_prop_ro("dtype", [](const Layer& self) { return to_string(self.dtype()); })
+      .def_prop_ro("device", [](const Layer& self) { return to_string(self.device()); })
+      .def(
+          "new_cache",
+          [](const Layer& self, Context& context, std::int64_t slots) {
+            return Cache(context, self.cache_spec({.slots = slots}));
+          },
+          WithoutGil())
+      .def("pools", pools_of)
+      .def("workspace_bytes", &Layer::workspace_bytes)
+      .def("forward", &Layer::forward, WithoutGil());
+}
+
+}  // namespace
+}  // namespace attnkit
+
+NB_MODULE(_core, module) {
+  nanobind::set_leak_warnings(false);  // daemon threads keep their contexts to the end
+  attnkit::bind_errors(module);
+  attnkit::bind_tensors(module);
+  attnkit::bind_context(module);
+  attnkit::bind_layer(module);
+  module.def("version", attnkit::version);
+  module.def("usable_devices", attnkit::usable_devices, attnkit::WithoutGil());
+  module.def(
+      "best_device", [] { return to_string(attnkit::best_device()); }, attnkit::WithoutGil());
+}
