@@ -1,0 +1,89 @@
+"""The kinds, types and layouts of input that a layer takes, and what comes back."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from models import for_layer
+from oracle import assert_close
+
+TOKENS = 20
+
+
+def run(layer, x):
+    return layer(x, layer.new_cache(tokens=TOKENS))
+
+
+def coarser(layer_dtype, input_bytes):
+    return "bfloat16" if input_bytes == 2 else layer_dtype
+
+
+@pytest.mark.parametrize("array_type", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_numpy_comes_back_in_its_own_type(gdn, device, dtype, array_type):
+    y = run(gdn.load(device, dtype), gdn.input(TOKENS).numpy().astype(array_type))
+    assert type(y) is np.ndarray
+    assert y.dtype == array_type
+    assert_close(y, gdn.expected(TOKENS).output, coarser(dtype, y.itemsize))
+
+
+@pytest.mark.parametrize("tensor_type", [torch.half, torch.bfloat16, torch.float, torch.double])
+def test_torch_comes_back_in_its_own_type(gdn, device, dtype, tensor_type):
+    y = run(gdn.load(device, dtype), gdn.input(TOKENS).to(tensor_type))
+    assert (y.dtype, y.device.type) == (tensor_type, "cpu")
+    assert_close(y, gdn.expected(TOKENS).output, coarser(dtype, y.itemsize))
+
+
+NUMPY_LAYOUTS = {
+    "fortran": np.asfortranarray,
+    "every_other_column": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    "reversed_rows": lambda x: x[::-1].copy()[::-1],
+    "big_endian": lambda x: x.astype(">f4"),
+    "read_only": lambda x: np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape),
+    "unaligned": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+}
+
+
+@pytest.mark.parametrize("layout", NUMPY_LAYOUTS)
+def test_numpy_layouts(gdn, device, layout):
+    x = gdn.input(TOKENS).numpy()
+    laid_out = NUMPY_LAYOUTS[layout](x.copy())
+    assert_close(run(gdn.load(device), laid_out), gdn.expected(TOKENS).output, "float32")
+    np.testing.assert_array_equal(laid_out, x)
+
+
+TORCH_LAYOUTS = {
+    "transposed": lambda x: x.T.contiguous().T,
+    "padded_rows": lambda x: torch.nn.functional.pad(x, (1, 2), value=torch.nan)[:, 1:-2],
+    "parameter": torch.nn.Parameter,
+}
+
+
+@pytest.mark.parametrize("layout", TORCH_LAYOUTS)
+def test_torch_layouts(gdn, device, dtype, layout):
+    layer = gdn.load(device, dtype)
+    y = run(layer, TORCH_LAYOUTS[layout](for_layer(layer, gdn.input(TOKENS))))
+    assert not y.requires_grad
+    assert_close(y, gdn.expected(TOKENS).output, dtype)
+
+
+def test_one_row_broadcast_to_many(gdn, device):
+    layer = gdn.load(device)
+    x = for_layer(layer, gdn.input(1)).expand(TOKENS, -1)
+    assert torch.equal(run(layer, x), run(layer, x.contiguous()))
+
+
+@pytest.mark.parametrize("empty", [np.empty, torch.empty])
+def test_no_tokens(gdn, device, empty):
+    x = empty((0, gdn.hidden_size))
+    y = run(gdn.load(device), x)
+    assert (type(y), y.shape, y.dtype) == (type(x), x.shape, x.dtype)
+
+
+@pytest.mark.parametrize("container", [tuple, iter, np.array, torch.tensor])
+def test_lengths_in_any_container(gdn, container):
+    layer = gdn.load("cpu")
+    cache = layer.new_cache(sequences=2, tokens=TOKENS)
+    y = layer(gdn.input(TOKENS), cache, lengths=container([0, TOKENS]))
+    assert cache.lengths == [0, TOKENS]
+    assert_close(y, gdn.expected(TOKENS).output, "float32")

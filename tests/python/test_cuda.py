@@ -1,0 +1,95 @@
+"""torch's CUDA tensors, streams and graphs."""
+
+import pytest
+import torch
+
+from models import for_layer, run_in_chunks
+from oracle import assert_close, assert_sequence, snapshot
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+TOKENS = 20
+
+
+@pytest.mark.parametrize("layer_device", ["cuda", "cpu"])
+def test_a_cuda_tensor_comes_back_in_its_own_type_and_place(gdn, layer_device):
+    x = gdn.input(TOKENS).cuda()
+    y, _ = run_in_chunks(gdn.load(layer_device, "bfloat16"), x, [TOKENS])
+    assert (y.dtype, y.device) == (x.dtype, x.device)
+    assert_close(y, gdn.expected(TOKENS).output, "bfloat16")
+
+
+def test_calls_queue_on_the_current_stream_without_waiting(kda):
+    layer = kda.load("cuda", "bfloat16")
+    cache = layer.new_cache(tokens=TOKENS)
+    source = for_layer(layer, kda.input(TOKENS))
+
+    def feed(x):
+        x.fill_(torch.nan)  # what a call on any other stream would read
+        torch.cuda._sleep(1_000_000_000)  # clock cycles
+        x.copy_(source)
+        return [layer(rows, cache) for rows in x.split([9, 5, 5, 1])]
+
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        x = torch.empty_like(source)
+        feed(x)  # the driver may wait while it loads kernels, and torch while it gets memory
+        cache.reset()
+        outputs = feed(x)
+        assert not stream.query()
+        state = cache.state(0)  # waits for the stream
+        assert_sequence(torch.cat(outputs), state, kda.expected(TOKENS), "bfloat16")
+
+
+@pytest.mark.parametrize("lengths", [[1, 1], [1, 0], [5, 2]])
+def test_a_step_in_a_cuda_graph(model, dtype, lengths):
+    steps = 4
+    layer = model.load("cuda", dtype)
+    cache = layer.new_cache(sequences=2, tokens=TOKENS)
+    x = for_layer(layer, model.input(sum(lengths)))
+    layer(x, cache, lengths)
+    before = snapshot(cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x, cache, lengths)
+    assert snapshot(cache) == before
+
+    # Calls with other lengths must not disturb what the graph reads.
+    for other in ([3, 4], [2, 2]):
+        layer(for_layer(layer, model.input(sum(other))), cache, other)
+    cache.reset()
+
+    inputs = [model.input(n * steps, seed) for seed, n in enumerate(lengths)]
+    outputs = []
+    for step in range(steps):
+        pieces = zip(inputs, lengths, strict=True)
+        x.copy_(torch.cat([rows[step * n : (step + 1) * n] for rows, n in pieces]))
+        graph.replay()
+        outputs.append(y.clone().split(lengths))
+    for i, n in enumerate(lengths):
+        if n:
+            output = torch.cat([pieces[i] for pieces in outputs])
+            assert_sequence(output, cache.state(i), model.expected(n * steps, i), dtype)
+
+
+def test_capturing_lengths_that_never_ran_is_refused(gdn):
+    layer = gdn.load("cuda")
+    cache = layer.new_cache(tokens=TOKENS)
+    x = gdn.input(3).cuda()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="same lengths"):
+        layer(x + 1, cache)
+    assert cache.lengths == [0]
+
+
+def test_numpy_and_cuda_tensors_continue_one_sequence(gdn):
+    layer = gdn.load("cuda")
+    cache = layer.new_cache(tokens=TOKENS)
+    first, second, third = gdn.input(TOKENS).split([9, 10, 1])
+    outputs = [
+        layer(first.cuda(), cache),
+        torch.from_numpy(layer(second.numpy(), cache)),
+        layer(third.cuda(), cache),
+    ]
+    output = torch.cat([rows.cpu() for rows in outputs])
+    assert_sequence(output, cache.state(0), gdn.expected(TOKENS), "float32")
