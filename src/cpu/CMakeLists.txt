@@ -3,6 +3,9 @@ foreach(part CONTRIB EXAMPLES INSTALL TESTS)
 endforeach()
 attnkit_require(hwy VERSION 1.0.3 TARGET hwy::hwy DEBIAN libhwy-dev
   URL https://github.com/google/highway/archive/refs/tags/1.2.0.tar.gz)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)  # only an installed Highway has this name
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 
 # Only Highway's headers are used, so the library needs no libhwy at run time.
