@@ -1,3 +1,6 @@
+add_library(attnkit_ops_rig STATIC rig.cpp runner.cpp scenarios.cpp values.cpp)
+target_link_libraries(attnkit_ops_rig PUBLIC attnkit_test_support)
+
 attnkit_add_test(attnkit_ops_tests
   bad_arguments_test.cpp
   core_types_test.cpp
@@ -6,10 +9,6 @@ attnkit_add_test(attnkit_ops_tests
   large_offsets_test.cpp
   linear_test.cpp
   reference_test.cpp
-  rig.cpp
-  runner.cpp
   scenario_test.cpp
-  scenarios.cpp
-  values.cpp
   workspace_test.cpp)
-target_link_libraries(attnkit_ops_tests PRIVATE attnkit_test_support)
+target_link_libraries(attnkit_ops_tests PRIVATE attnkit_ops_rig)
