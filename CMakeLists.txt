@@ -33,10 +33,13 @@ add_library(attnkit SHARED
   src/core/devices.cpp
   src/core/elements.cpp
   src/core/tensor.cpp
+  src/ops/attention_ops.cpp
   src/ops/checker.cpp
   src/ops/delta_ops.cpp
   src/ops/linear.cpp
-  src/ops/public_ops.cpp)
+  src/ops/paged_batch.cpp
+  src/ops/public_ops.cpp
+  src/ops/rows.cpp)
 add_library(attnkit::attnkit ALIAS attnkit)
 target_include_directories(attnkit PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(attnkit PUBLIC cxx_std_20)

@@ -1,6 +1,7 @@
 // The whole C++ interface.
 #pragma once
 
+#include "attnkit/attention.hpp"
 #include "attnkit/batch.hpp"
 #include "attnkit/cache.hpp"
 #include "attnkit/checkpoint.hpp"

@@ -7,6 +7,16 @@
 
 namespace attnkit {
 
+/// Where the tokens of each sequence lie in a paged pool. Pages outside the pool are never touched.
+struct PageTable {
+  /// [sequences, columns] int32, any row stride: position p lies in the page in column
+  /// p / page_size, at p % page_size. A new token whose page is negative is not stored.
+  Tensor pages;
+  /// Optional [tokens] int32 or int64: where to store each new token instead, as
+  /// page * page_size + index in the page. A negative slot stores nothing.
+  Tensor token_slots;
+};
+
 /// Says which rows of a call belong to which sequence, and where each sequence keeps its state.
 /// Prefills, decodes and speculative steps mix freely. The tensors live on the context's device.
 ///
@@ -36,6 +46,17 @@ struct Batch {
   std::optional<std::int64_t> live_tokens;
   /// For engines that reserve slot 0 for padding.
   bool slot_zero_is_padding = false;
+
+  // Paged layers read these in place of `slots`, `has_state`, `accepted` and `speculative`. To
+  // drop rejected draft tokens, give a shorter context in the next call.
+
+  /// [sequences] int32: cached plus new tokens. A sequence with 0 or less is padding.
+  Tensor context_lengths;
+  PageTable kv_pages;
+  /// A negative token slot here marks a padding row, which is stored in neither pool.
+  PageTable conv_pages;
+  /// No context is longer than this. It only chooses kernels and launch sizes.
+  std::optional<std::int64_t> max_context;
 };
 
 }  // namespace attnkit

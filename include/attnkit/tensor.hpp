@@ -9,12 +9,13 @@
 
 namespace attnkit {
 
-/// Only the reference back end computes on kF64. kBool takes one byte.
-enum class DType : std::uint8_t { kF32, kBF16, kF16, kF64, kI32, kBool };
+/// Only the reference back end computes on kF64. kBool takes one byte. kF8E4M3, which has no
+/// infinities and ends at 448, is only for caches.
+enum class DType : std::uint8_t { kF32, kBF16, kF16, kF64, kI32, kBool, kI64, kF8E4M3 };
 
 std::size_t size_of(DType dtype);
 std::string to_string(DType dtype);
-/// Takes "f32", "bf16", "f16", "f64" and the long forms "float32", "bfloat16" and so on.
+/// Takes "f32", "bf16", "f16", "f64", "f8" and the long forms "float32", "bfloat16" and so on.
 DType parse_dtype(std::string_view name);
 
 /// The reference back end works on CPU memory, so tensors are only ever kCpu or kCuda.

@@ -88,4 +88,12 @@ void Backend::delta_mixer(Step& step, const MixerCall& call) {
                     call.norm});
 }
 
+void Backend::inkling_prepare(Step& /*step*/, const InklingPrepareCall& /*call*/) {
+  fail(ErrorKind::kUnsupported, "inkling_prepare: no kernel on ", device());
+}
+
+void Backend::paged_attention(Step& /*step*/, const PagedAttentionCall& /*call*/) {
+  fail(ErrorKind::kUnsupported, "paged_attention: no kernel on ", device());
+}
+
 }  // namespace attnkit

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "attnkit/context.hpp"
+#include "core/attention_calls.hpp"
 #include "core/calls.hpp"
 #include "core/step.hpp"
 
@@ -75,6 +76,10 @@ class Backend {
   virtual void gated_norm(Step& step, const NormCall& call) = 0;
   /// The default composes the three operations above, and defines what an override must give.
   virtual void delta_mixer(Step& step, const MixerCall& call);
+
+  /// The defaults of these two refuse the call.
+  virtual void inkling_prepare(Step& step, const InklingPrepareCall& call);
+  virtual void paged_attention(Step& step, const PagedAttentionCall& call);
 };
 
 /// Where the tensors of a back end live.

@@ -78,8 +78,9 @@ void Context::copy(const Tensor& to, const Tensor& from) {
   check_copy_operand("the source", from, device());
   require(to.shape() == from.shape(), "copy: shapes differ: to ", to.shape(), ", from ",
           from.shape());
-  require(to.dtype() == from.dtype() || (is_floating(to.dtype()) && is_floating(from.dtype())),
-          "copy: cannot convert ", from.dtype(), " to ", to.dtype());
+  require(
+      to.dtype() == from.dtype() || (is_convertible(to.dtype()) && is_convertible(from.dtype())),
+      "copy: cannot convert ", from.dtype(), " to ", to.dtype());
   if (to.numel() == 0) return;
   if (on_cpu(to) && on_cpu(from)) {
     convert(to, from);

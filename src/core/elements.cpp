@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <limits>
 
 #include "core/fail.hpp"
 
@@ -69,6 +70,26 @@ std::uint16_t float_to_f16(float value) {
   return static_cast<std::uint16_t>(sign | result);
 }
 
+float f8_to_float(std::uint8_t bits) {
+  const std::uint32_t magnitude = bits & 0x7FU;
+  if (magnitude == 0x7F) return std::numeric_limits<float>::quiet_NaN();
+  const float value = magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F
+                                    : std::bit_cast<float>((magnitude << 20) + ((127 - 7) << 23));
+  return (bits & 0x80U) != 0 ? -value : value;
+}
+
+std::uint8_t float_to_f8(float value) {
+  if (std::isnan(value)) return 0x7F;
+  const std::uint32_t sign = (std::bit_cast<std::uint32_t>(value) >> 24) & 0x80;
+  const float magnitude = std::fmin(std::fabs(value), kF8Max);
+  if (magnitude < 0x1p-6F) {
+    return static_cast<std::uint8_t>(
+        sign | static_cast<std::uint32_t>(std::nearbyint(magnitude * 0x1p9F)));
+  }
+  const std::uint32_t rebased = std::bit_cast<std::uint32_t>(magnitude) - ((127 - 7) << 23);
+  return static_cast<std::uint8_t>(sign | ((rebased + 0x7FFFF + ((rebased >> 20) & 1)) >> 20));
+}
+
 double load_element(const void* data, DType dtype, std::int64_t index) {
   switch (dtype) {
     case DType::kF32:
@@ -79,6 +100,8 @@ double load_element(const void* data, DType dtype, std::int64_t index) {
       return f16_to_float(read<std::uint16_t>(data, index));
     case DType::kF64:
       return read<double>(data, index);
+    case DType::kF8E4M3:
+      return f8_to_float(read<std::uint8_t>(data, index));
     default:
       fail(ErrorKind::kInvalidArgument, "expected a floating type, got ", dtype);
   }
@@ -97,6 +120,9 @@ void store_element(void* data, DType dtype, std::int64_t index, double value) {
       return;
     case DType::kF64:
       write(data, index, value);
+      return;
+    case DType::kF8E4M3:
+      write(data, index, float_to_f8(static_cast<float>(value)));
       return;
     default:
       fail(ErrorKind::kInvalidArgument, "expected a floating type, got ", dtype);

@@ -8,7 +8,14 @@
 
 namespace attnkit {
 
-inline bool is_floating(DType dtype) { return dtype != DType::kI32 && dtype != DType::kBool; }
+/// The types to compute on, which FP8 is not.
+inline bool is_floating(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kBF16 || dtype == DType::kF16 ||
+         dtype == DType::kF64;
+}
+
+/// The types that load_element, store_element and conversions take.
+inline bool is_convertible(DType dtype) { return is_floating(dtype) || dtype == DType::kF8E4M3; }
 
 inline float bf16_to_float(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16);
@@ -24,6 +31,12 @@ inline std::uint16_t float_to_bf16(float value) {
 float f16_to_float(std::uint16_t bits);
 /// Rounds to nearest, ties to even.
 std::uint16_t float_to_f16(float value);
+
+constexpr float kF8Max = 448;
+
+float f8_to_float(std::uint8_t bits);
+/// Rounds to nearest, ties to even, and saturates to kF8Max.
+std::uint8_t float_to_f8(float value);
 
 /// Element `index` of floating data, which need not be aligned.
 double load_element(const void* data, DType dtype, std::int64_t index);

@@ -16,6 +16,11 @@ ATTNKIT_HOST_DEVICE constexpr Int ceil_div(Int value, Int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+ATTNKIT_HOST_DEVICE int bounded_row(int row, int live_rows) {
+  const int bounded = row < live_rows ? row : live_rows;
+  return bounded > 0 ? bounded : 0;
+}
+
 struct Sequence {
   int begin = 0;         // first row
   int length = 0;        // an empty sequence touches no state
@@ -49,9 +54,7 @@ struct Sequences {
   /// Where sequence `index` begins. Rows before boundary(0) and from boundary(count) on belong to
   /// no sequence.
   ATTNKIT_HOST_DEVICE int boundary(int index) const {
-    const int row = offsets[index];
-    const int bounded = row < live_rows ? row : live_rows;
-    return bounded > 0 ? bounded : 0;
+    return bounded_row(offsets[index], live_rows);
   }
 
   /// The slot in a column of the sequence's row, or -1 if that is padding.

@@ -18,12 +18,14 @@ struct DTypeNames {
 };
 
 // In the order of the enumeration.
-constexpr std::array<DTypeNames, 6> kDTypes = {{{DType::kF32, "f32", "float32", 4},
+constexpr std::array<DTypeNames, 8> kDTypes = {{{DType::kF32, "f32", "float32", 4},
                                                 {DType::kBF16, "bf16", "bfloat16", 2},
                                                 {DType::kF16, "f16", "float16", 2},
                                                 {DType::kF64, "f64", "float64", 8},
                                                 {DType::kI32, "i32", "int32", 4},
-                                                {DType::kBool, "bool", "bool", 1}}};
+                                                {DType::kBool, "bool", "bool", 1},
+                                                {DType::kI64, "i64", "int64", 8},
+                                                {DType::kF8E4M3, "f8", "float8_e4m3fn", 1}}};
 
 const DTypeNames& names_of(DType dtype) {
   const auto index = static_cast<std::size_t>(dtype);

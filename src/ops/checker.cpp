@@ -103,25 +103,39 @@ const float* Checker::weights(const char* name, const Tensor& tensor,
   return static_cast<const float*>(tensor.data());
 }
 
-Sequences Checker::sequences(const Batch& batch, std::int64_t rows, std::int64_t pool_slots) const {
+const void* Checker::list(const char* name, const Tensor& tensor, Axis axis, DType type) const {
+  shape(name, tensor, {axis});
+  dtype(name, tensor, type);
+  last_axis_contiguous(name, tensor);
+  return tensor.data();
+}
+
+void Checker::offsets(const std::int32_t* values, int sequences, int rows) const {
+  that(values[0] == 0, "batch.offsets must start at 0, got ", values[0]);
+  for (int i = 1; i <= sequences; ++i) {
+    that(values[i] >= values[i - 1] && values[i] <= rows, "batch.offsets[", i, "] must be from ",
+         values[i - 1], " to tokens=", rows, ", got ", values[i]);
+  }
+}
+
+Sequences Checker::ragged_rows(const Batch& batch, std::int64_t rows) const {
   Sequences result;
   result.rows = count("the number of tokens", rows, 0, kMaxRows);
-  result.pool_slots = count("the number of slots", pool_slots, 0, INT_MAX);
-  result.first_slot = batch.slot_zero_is_padding ? 1 : 0;
   result.live_rows = count("batch.live_tokens", batch.live_tokens.value_or(rows), 0, rows);
   const std::int64_t max_length = batch.max_length.value_or(rows);
   that(max_length >= 0, "batch.max_length must not be negative, got ", max_length);
   result.max_length = static_cast<int>(std::min<std::int64_t>(max_length, result.live_rows));
 
-  const auto list = [&](const char* name, const Tensor& tensor, Axis axis, DType type) {
-    shape(name, tensor, {axis});
-    dtype(name, tensor, type);
-    last_axis_contiguous(name, tensor);
-    return tensor.data();
-  };
   result.offsets = static_cast<const std::int32_t*>(
       list("batch.offsets", batch.offsets, {"sequences + 1"}, DType::kI32));
   result.count = count("the length of batch.offsets", batch.offsets.size(0), 1, kMaxSequences) - 1;
+  return result;
+}
+
+Sequences Checker::sequences(const Batch& batch, std::int64_t rows, std::int64_t pool_slots) const {
+  Sequences result = ragged_rows(batch, rows);
+  result.pool_slots = count("the number of slots", pool_slots, 0, INT_MAX);
+  result.first_slot = batch.slot_zero_is_padding ? 1 : 0;
   const Axis per_sequence{"sequences", result.count};
 
   result.speculation = batch.accepted.defined();
@@ -150,19 +164,16 @@ Sequences Checker::sequences(const Batch& batch, std::int64_t rows, std::int64_t
     result.speculative = static_cast<const std::uint8_t*>(
         list("batch.speculative", batch.speculative, per_sequence, DType::kBool));
   }
-  if (has_data_ && planning_ && device_.kind != DeviceKind::kCuda) batch_contents(result);
+  if (reads_contents()) batch_contents(result);
   return result;
 }
 
 void Checker::batch_contents(const Sequences& sequences) const {
-  that(sequences.offsets[0] == 0, "batch.offsets must start at 0, got ", sequences.offsets[0]);
+  offsets(sequences.offsets, sequences.count, sequences.rows);
   // Kept between calls, so that a step does not allocate.
   thread_local std::vector<int> used_slots;
   used_slots.clear();
   for (int i = 0; i < sequences.count; ++i) {
-    const int end = sequences.offsets[i + 1];
-    that(end >= sequences.offsets[i] && end <= sequences.rows, "batch.offsets[", i + 1,
-         "] must be from ", sequences.offsets[i], " to tokens=", sequences.rows, ", got ", end);
     const Sequence sequence = sequences.at(i);
     const std::int32_t* row = sequences.slots + i * sequences.slot_row_stride;
     if (sequence.length == 0 || row[0] < sequences.first_slot) continue;

@@ -43,6 +43,17 @@ class Checker {
   /// A contiguous fp32 tensor of this shape.
   const float* weights(const char* name, const Tensor& tensor,
                        std::initializer_list<Axis> axes) const;
+  /// The data of a contiguous tensor with one axis.
+  const void* list(const char* name, const Tensor& tensor, Axis axis, DType type) const;
+
+  /// Whether this is the pass that should check the contents of a batch.
+  bool reads_contents() const {
+    return has_data_ && planning_ && device_.kind != DeviceKind::kCuda;
+  }
+  /// The contents of batch.offsets.
+  void offsets(const std::int32_t* values, int sequences, int rows) const;
+  /// What every kind of layer reads from a batch: the offsets and the bounds on rows.
+  Sequences ragged_rows(const Batch& batch, std::int64_t rows) const;
   /// Checks the batch's shapes, and its contents too if they are on the CPU.
   Sequences sequences(const Batch& batch, std::int64_t rows, std::int64_t pool_slots) const;
 

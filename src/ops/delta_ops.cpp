@@ -4,53 +4,14 @@
 #include <optional>
 
 #include "ops/checker.hpp"
+#include "ops/rows.hpp"
 #include "ops/step_ops.hpp"
 
 namespace attnkit::ops {
 namespace {
 
-constexpr std::int64_t kMaxHeads = 4096;
 constexpr std::int64_t kMaxChannels = 1 << 24;
 constexpr std::int64_t kMaxNormRows = 1 << 30;
-
-// A stride over a single entry is arbitrary, and would spoil the kernels' alignment tests.
-std::int64_t used_stride(const Tensor& tensor, int axis) {
-  return tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
-}
-
-// The leading axes of a tensor over heads. With `groups`, the head axis may come split in two.
-struct HeadAxes {
-  Axis tokens;
-  Axis heads;
-  std::optional<Axis> groups;
-};
-
-Rows check_rows(const Checker& check, const char* name, const Tensor& tensor, const HeadAxes& axes,
-                std::optional<Axis> dim) {
-  const bool split = axes.groups && tensor.rank() == (dim ? 4 : 3);
-  if (split) {
-    const Axis members{"heads_per_group", axes.heads.size / axes.groups->size};
-    dim ? check.shape(name, tensor, {axes.tokens, *axes.groups, members, *dim})
-        : check.shape(name, tensor, {axes.tokens, *axes.groups, members});
-  } else {
-    dim ? check.shape(name, tensor, {axes.tokens, axes.heads, *dim})
-        : check.shape(name, tensor, {axes.tokens, axes.heads});
-  }
-  check.floating(name, tensor);
-  if (dim) check.last_axis_contiguous(name, tensor);
-  return {tensor.data(),
-          used_stride(tensor, 0),
-          used_stride(tensor, 1),
-          split ? used_stride(tensor, 2) : 0,
-          split ? static_cast<int>(tensor.size(2)) : 1,
-          tensor.dtype()};
-}
-
-void check_distinct(const Checker& check, const Tensor& output, const char* name,
-                    const Tensor& input) {
-  check.that(output.numel() == 0 || output.data() == nullptr || output.data() != input.data(),
-             "output must not share memory with ", name);
-}
 
 int check_filter(const Checker& check, const ConvFilter& filter, std::int64_t channels) {
   check.weights("filter.weight", filter.weight, {{"channels", channels}, {"width"}});

@@ -19,6 +19,14 @@ void delta_mixer(Context& context, const Batch& batch, const DeltaMixerArgs& arg
   run_step(context, "delta_mixer", [&](Step& step) { delta_mixer(step, batch, args); });
 }
 
+void inkling_prepare(Context& context, const Batch& batch, const InklingPrepareArgs& args) {
+  run_step(context, "inkling_prepare", [&](Step& step) { inkling_prepare(step, batch, args); });
+}
+
+void paged_attention(Context& context, const Batch& batch, const PagedAttentionArgs& args) {
+  run_step(context, "paged_attention", [&](Step& step) { paged_attention(step, batch, args); });
+}
+
 std::size_t workspace_bytes(Context& context, const Batch& batch, const CausalConvArgs& args) {
   return plan_step(context, [&](Step& step) { causal_conv(step, batch, args); });
 }
@@ -29,6 +37,14 @@ std::size_t workspace_bytes(Context& context, const Batch& batch, const DeltaRul
 
 std::size_t workspace_bytes(Context& context, const Batch& batch, const DeltaMixerArgs& args) {
   return plan_step(context, [&](Step& step) { delta_mixer(step, batch, args); });
+}
+
+std::size_t workspace_bytes(Context& context, const Batch& batch, const InklingPrepareArgs& args) {
+  return plan_step(context, [&](Step& step) { inkling_prepare(step, batch, args); });
+}
+
+std::size_t workspace_bytes(Context& context, const Batch& batch, const PagedAttentionArgs& args) {
+  return plan_step(context, [&](Step& step) { paged_attention(step, batch, args); });
 }
 
 }  // namespace attnkit::ops

@@ -1,0 +1,33 @@
+// Checks the part of a Batch that paged layers read.
+#pragma once
+
+#include <cstdint>
+
+#include "attnkit/batch.hpp"
+#include "core/attention_calls.hpp"
+#include "ops/checker.hpp"
+
+namespace attnkit::ops {
+
+/// What errors call the tensors of a PageTable.
+struct TableNames {
+  const char* pages;
+  const char* token_slots;
+};
+
+constexpr TableNames kKvTable{"batch.kv_pages.pages", "batch.kv_pages.token_slots"};
+constexpr TableNames kConvTable{"batch.conv_pages.pages", "batch.conv_pages.token_slots"};
+
+/// All but the bounds on the context, which need the KV page table.
+PagedSequences check_paged_sequences(const Checker& check, const Batch& batch, std::int64_t rows);
+/// `pool` is one of the checked pools that the table addresses.
+PageMap check_page_table(const Checker& check, const TableNames& names, const PageTable& table,
+                         const PagedSequences& sequences, const Tensor& pool);
+void set_context_bounds(const Checker& check, const Batch& batch, const PageMap& kv_pages,
+                        PagedSequences& sequences);
+
+/// For a batch on the CPU: the lengths, and every table entry that the call will use.
+void check_batch_contents(const Checker& check, const InklingPrepareCall& call);
+void check_batch_contents(const Checker& check, const PagedAttentionCall& call);
+
+}  // namespace attnkit::ops
