@@ -139,8 +139,8 @@ void write_safetensors(const std::filesystem::path& path,
     const std::size_t bytes = tensor.numel() * size_of(tensor.dtype());
     header += concat(",", Json::quote(name), R"(:{"dtype":")",
                      std::ranges::find(kTypeNames, tensor.dtype(), &TypeName::dtype)->name,
-                     R"(","shape":)", tensor.shape(), R"(,"data_offsets":[)",
-                     std::to_string(offset), ",", std::to_string(offset + bytes), "]}");
+                     R"(","shape":)", tensor.shape(), R"(,"data_offsets":[)", offset, ",",
+                     offset + bytes, "]}");
     pieces.emplace_back(static_cast<const char*>(tensor.data()), bytes);
     offset += bytes;
   }

@@ -15,6 +15,8 @@ namespace {
 
 using detail::LayerBody;
 
+constexpr std::int64_t kPlanningDrafts = 1;
+
 // Runs `work`, and puts the layer's index in front of any error.
 template <class Work>
 auto in_layer(int index, const Work& work) {
@@ -69,19 +71,20 @@ struct Placeholders {
 
   Tensor operator()(DType dtype, const Dims& shape) const {
     const std::uintptr_t address = aligned ? 0 : size_of(dtype);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
     return {reinterpret_cast<void*>(address), dtype, shape, device};
   }
 };
 
-// Decode and not, each with and without speculation.
-std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t sequences,
-                                    std::int64_t drafts) {
+// Decode and not, each with and without speculative sequences among the others.
+std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t sequences) {
   std::vector<Batch> batches;
   for (const bool speculation : {false, true}) {
     Batch batch{.offsets = tensor(DType::kI32, {sequences + 1}),
-                .slots = tensor(DType::kI32, {sequences, speculation ? 1 + drafts : 1})};
-    if (speculation) batch.accepted = tensor(DType::kI32, {sequences});
+                .slots = tensor(DType::kI32, {sequences, 1 + kPlanningDrafts})};
+    if (speculation) {
+      batch.accepted = tensor(DType::kI32, {sequences});
+      batch.speculative = tensor(DType::kBool, {sequences});
+    }
     batches.push_back(batch);
     batch.max_length = 1;
     batches.push_back(batch);
@@ -89,15 +92,17 @@ std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t seq
   return batches;
 }
 
-// Both state orders, with a wide and a narrow state.
-std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& tensor,
-                                   std::int64_t slots, std::int64_t drafts) {
+// Both state orders, with the pools in our types and in one that is not the activations'.
+std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& tensor) {
+  const DType foreign = body.identity().dtype == DType::kBF16 ? DType::kF16 : DType::kBF16;
   std::vector<Cache> caches;
   for (const StateOrder order : {StateOrder::kValueKey, StateOrder::kKeyValue}) {
-    for (const DType state_type : {DType::kF32, DType::kBF16}) {
+    const CacheSpec spec =
+        body.cache_spec({.slots = 2, .draft_tokens = kPlanningDrafts, .state_order = order});
+    for (const bool our_types : {true, false}) {
       Cache& cache = caches.emplace_back(order);
-      for (const PoolSpec& pool : body.cache_spec({slots, drafts, state_type, order}).pools) {
-        cache.bind(pool.name, tensor(pool.dtype, pool.shape));
+      for (const PoolSpec& pool : spec.pools) {
+        cache.bind(pool.name, tensor(our_types ? pool.dtype : foreign, pool.shape));
       }
     }
   }
@@ -107,14 +112,13 @@ std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& te
 // The most that any case takes, over those that change which kernels run.
 std::size_t plan_workspace(const LayerBody& body, Context& context, std::int64_t tokens,
                            std::int64_t sequences) {
-  constexpr std::int64_t kDrafts = 1;
   const LayerBody::Identity& layer = body.identity();
   std::size_t most = 0;
   for (const bool aligned : {true, false}) {
     const Placeholders tensor{layer.device, aligned};
     const Tensor rows = tensor(layer.dtype, {tokens, layer.info.hidden_size});
-    const std::vector<Batch> batches = planning_batches(tensor, sequences, kDrafts);
-    for (const Cache& cache : planning_caches(body, tensor, sequences + 1, kDrafts)) {
+    const std::vector<Batch> batches = planning_batches(tensor, sequences);
+    for (const Cache& cache : planning_caches(body, tensor)) {
       for (const Batch& batch : batches) {
         const auto forward = [&](Step& step) {
           check_and_forward(body, step, batch, rows, cache, rows);

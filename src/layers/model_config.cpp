@@ -108,8 +108,8 @@ std::unique_ptr<Blueprint> ModelConfig::blueprint(int index) const {
          "' is not supported; expected one of ", known);
   }
   if (layer_type(index) != family->layer_type) {
-    fail(ErrorKind::kUnsupported, layer_type(index), " is not supported; only this model's ",
-         family->layer_type, " layers are");
+    fail(ErrorKind::kUnsupported, "only the model's ", family->layer_type,
+         " layers are supported, and this one is ", layer_type(index));
   }
   return family->read(*this);
 }
