@@ -1,0 +1,187 @@
+// The attnkit command, as a process: its results, messages and exit status.
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "io/safetensors.hpp"
+#include "layers/fixtures.hpp"
+#include "support/targets.hpp"
+
+namespace attnkit::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::HasSubstr;
+
+constexpr const char* kRun = "run case --layer 0 --input case/io.safetensors --output out ";
+
+struct Outcome {
+  int status;
+  std::string out;
+  std::string err;
+};
+
+// Works in a folder with one reference case, "case", which is also a model with an input.
+class CliTest : public testing::Test {
+ protected:
+  CliTest() {
+    const std::string config = gdn_config(kOddSizes);
+    const Checkpoint checkpoint = seeded_checkpoint(config);
+    folder.write("case/config.json", config);
+    folder.write("case/case.json", R"({"layer": 0})");
+    write_safetensors(folder / "case/model.safetensors", tensors_of(checkpoint));
+    LoadedLayer loaded(reference_context(), checkpoint, {DType::kF64});
+    io["input"] = random_input(45, kOddSizes.hidden);
+    io["output"] = loaded.forward(io["input"]);
+    io["conv_state"] = Array(loaded.cache.pool("conv").select(0, 0));
+    io["recurrent_state"] = Array(loaded.cache.pool("recurrent").select(0, 0));
+    write_io();
+  }
+
+  void write_io() const {
+    Tensors tensors;
+    for (const auto& [name, values] : io) tensors[name] = values.tensor();
+    write_safetensors(folder / "case/io.safetensors", tensors);
+  }
+
+  // `setup` runs first, in the same shell.
+  Outcome attnkit(const std::string& arguments, const std::string& setup = "true") const {
+    const TemporaryFolder logs;
+    const auto quoted = [](const fs::path& path) { return "'" + path.string() + "'"; };
+    const fs::path command = fs::read_symlink("/proc/self/exe").parent_path() / "attnkit";
+    const std::string line = "cd " + quoted(folder.path()) + " && " + setup + " && " +
+                             quoted(command) + " " + arguments + " >" + quoted(logs / "out") +
+                             " 2>" + quoted(logs / "err");
+    const int status = std::system(line.c_str());  // NOLINT(bugprone-command-processor)
+    return {WEXITSTATUS(status), logs.read("out"), logs.read("err")};
+  }
+
+  void expect_refusal(const std::string& arguments, int status, const std::string& cause) const {
+    const Outcome outcome = attnkit(arguments);
+    EXPECT_EQ(outcome.status, status) << arguments;
+    EXPECT_THAT(outcome.err, HasSubstr(cause));
+    EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+    EXPECT_THAT(folder.list(), testing::ElementsAre("case")) << arguments;
+  }
+
+  double output_error() {
+    const SafetensorsFile file(folder / "out");
+    EXPECT_EQ(file.tensor("output").dtype(), DType::kF32);
+    EXPECT_EQ(file.tensor("output").shape(), io["output"].tensor().shape());
+    return relative_error(Array(file.tensor("output")).values(), io["output"].values());
+  }
+
+  TemporaryFolder folder;
+  std::map<std::string, Array> io;
+};
+
+TEST_F(CliTest, RunWritesTheLayersOutput) {
+  const std::vector<std::pair<std::string, DType>> runs = {
+      {"", DType::kBF16},
+      {"--device cpu", DType::kF32},
+      {"--device cpu --dtype f16 --threads 1 --chunks 7,1,0,20", DType::kF16},
+      {"--device reference --chunks 1 --tp 1 --pcp 1 --dcp 1 --page-size 16", DType::kF32}};
+  for (const auto& [options, dtype] : runs) {
+    fs::remove(folder / "out");
+    const Outcome outcome = attnkit(kRun + options);
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_LE(output_error(), error_limit(dtype)) << options;
+  }
+}
+
+TEST_F(CliTest, RunTakesAnEmptyInputAndWarnsOfNaN) {
+  io["input"].rows(3)[0] = NAN;
+  write_io();
+  EXPECT_THAT(attnkit(kRun + std::string("--chunks 1")).err, HasSubstr("not finite at token 3"));
+  io["input"] = io["output"] = Array({0, kOddSizes.hidden});
+  write_io();
+  ASSERT_EQ(attnkit(kRun).status, 0);
+  EXPECT_EQ(output_error(), 0);
+}
+
+TEST_F(CliTest, BadUsageExitsWithTwo) {
+  const std::string run = kRun;
+  expect_refusal("", 2, "expected a command");
+  expect_refusal("frobnicate", 2, "frobnicate");
+  expect_refusal("run case --layer 0 --output out", 2, "--input is required");
+  expect_refusal(run + "--device tpu", 2, "unknown device 'tpu'");
+  expect_refusal(run + "--dtype i32", 2, "expected f32, bf16 or f16");
+  expect_refusal(run + "--chunks 4,x", 2, "got 'x'");
+  expect_refusal(run + "--chunks 0,0", 2, "at least one positive length");
+  expect_refusal(run + "--threads -1", 2, "--threads");
+}
+
+TEST_F(CliTest, AFailedRunExitsWithOneAndLeavesNoFile) {
+  const std::string run = kRun;
+  const std::string to = "run case --layer 0 --input case/io.safetensors --output ";
+  expect_refusal("run case --layer 010 --input case/io.safetensors --output out", 1,
+                 "layer 10: the index must be from 0 to 0");
+  expect_refusal("run case --layer 0 --input case/model.safetensors --output out", 1,
+                 "has no tensor 'input'");
+  expect_refusal(run + "--tp 2", 1, "multi-rank runs are not supported yet");
+  expect_refusal(run + "--use-topk", 1, "--use-topk does not apply");
+  expect_refusal(to + "absent/out", 1, "there is no folder");
+  expect_refusal(to + "case/io.safetensors", 1, "is the input file");
+  expect_refusal(to + "case/model.safetensors", 1, "is one of the model's files");
+  io["input"] = Array({2, 5});
+  write_io();
+  expect_refusal(run, 1, "must be [tokens, hidden_size=37] for layer 0, got [2, 5]");
+}
+
+TEST_F(CliTest, AWriteThatFailsHalfwayKeepsTheOldFile) {
+  folder.write("out", "old");
+  const Outcome outcome = attnkit(kRun + std::string("--device reference"), "ulimit -f 4");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("cannot write out"));
+  EXPECT_EQ(folder.read("out"), "old");
+  EXPECT_THAT(folder.list(), testing::ElementsAre("case", "out"));
+}
+
+TEST_F(CliTest, CheckCountsAnUnsupportedCaseAsSkipped) {
+  folder.write("other/case.json", R"({"layer": 1})");
+  folder.write("other/config.json", R"({"model_type": "llama", "num_hidden_layers": 2})");
+  const Outcome both = attnkit("check .");
+  EXPECT_EQ(both.status, 0) << both.out << both.err;
+  EXPECT_THAT(both.out, HasSubstr("1 passed, 0 failed, 1 skipped"));
+  const Outcome none = attnkit("check other");
+  EXPECT_EQ(none.status, 1);
+  EXPECT_THAT(none.err, HasSubstr("nothing was checked"));
+}
+
+TEST_F(CliTest, CheckFailsOnAnyWrongResult) {
+  const std::string check = "check case --device reference --dtype f32";
+  for (const char* name : {"output", "conv_state", "recurrent_state"}) {
+    const Array right = io[name];
+    for (const double factor : {1 + 3e-5, double{NAN}}) {
+      for (double& value : io[name].values()) value *= factor;
+      write_io();
+      folder.write("case/case.json", R"({"layer": 0, "reference_fp32_rel_l2": 5e-7})");
+      EXPECT_EQ(attnkit(check).status, 1) << name << " times " << factor;
+      folder.write("case/case.json", R"({"layer": 0, "reference_fp32_rel_l2": 5e-6})");
+      EXPECT_EQ(attnkit(check).status, std::isnan(factor) ? 1 : 0) << "as a stress case";
+    }
+    io[name] = right;
+  }
+  io.erase("conv_state");
+  write_io();
+  const Outcome outcome = attnkit(check);
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("has no tensor 'conv_state'"));
+  expect_refusal("check absent", 1, "absent is not a folder");
+}
+
+TEST_F(CliTest, InfoListsDevicesAndLayers) {
+  const Outcome outcome = attnkit("info case");
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_THAT(outcome.out,
+              testing::AllOf(HasSubstr("reference"), HasSubstr("0  gdn: hidden size 37"),
+                             HasSubstr("1 of 1 layers")));
+  EXPECT_THAT(attnkit("--version").out, HasSubstr(version()));
+  expect_refusal("info absent", 1, "cannot open the model 'absent'");
+}
+
+}  // namespace
+}  // namespace attnkit::test

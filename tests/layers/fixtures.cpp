@@ -1,0 +1,146 @@
+#include "layers/fixtures.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <numeric>
+#include <sstream>
+
+#include "core/fail.hpp"
+#include "support/targets.hpp"
+
+namespace attnkit::test {
+
+namespace fs = std::filesystem;
+
+std::vector<std::string> small_configs() {
+  return {gdn_config(kTunedSizes), gdn_config(kOddSizes, "qwen3_5"), kda_config(kTunedSizes),
+          kda_config(kOddSizes, "glm5_next")};
+}
+
+std::string with_fields(const std::string& config, const std::string& members) {
+  return config.substr(0, config.rfind('}')) + ", " + members + "}";
+}
+
+Tensors tensors_of(const Checkpoint& checkpoint) {
+  Tensors tensors;
+  for (const std::string& name : checkpoint.tensor_names()) tensors[name] = checkpoint.tensor(name);
+  return tensors;
+}
+
+Array random_input(std::int64_t tokens, std::int64_t hidden, std::uint64_t seed) {
+  Random random(seed);
+  return Array::normal(random, {tokens, hidden}).rounded_to(DType::kBF16);
+}
+
+Array rows_of(const Array& array, std::int64_t first, std::int64_t count) {
+  return Array(array.tensor().slice(0, first, count));
+}
+
+Array stacked(const std::vector<Array>& arrays) {
+  std::vector<double> values;
+  Dims shape = arrays.front().tensor().shape();
+  shape[0] = 0;
+  for (const Array& array : arrays) {
+    values.insert(values.end(), array.values().begin(), array.values().end());
+    shape[0] += array.tensor().size(0);
+  }
+  return Array(Tensor(values.data(), DType::kF64, shape));
+}
+
+Array reference_output(const Checkpoint& checkpoint, const Array& input,
+                       const LayerOptions& options) {
+  return LoadedLayer(reference_context(), checkpoint, options).forward(input);
+}
+
+LoadedLayer::LoadedLayer(Context& context, const Checkpoint& checkpoint,
+                         const LayerOptions& options, const CacheOptions& cache_options)
+    : LoadedLayer(context, Layer::load(context, checkpoint, 0, options), cache_options) {}
+
+LoadedLayer::LoadedLayer(Context& context, const Layer& loaded, const CacheOptions& cache_options)
+    : context(context), layer(loaded), cache(context, loaded.cache_spec(cache_options)) {}
+
+Tensor LoadedLayer::upload(const Array& values, DType dtype) {
+  const Tensor tensor =
+      buffers_.emplace_back(context.allocate(dtype, values.tensor().shape())).tensor();
+  context.copy(tensor, values.tensor());
+  return tensor;
+}
+
+Batch LoadedLayer::upload(const Schedule& schedule) {
+  const auto list = [&]<class T>(std::vector<T> values, DType dtype) {
+    if (values.empty()) return Tensor();
+    const Dims shape = {std::ssize(values)};
+    const Tensor tensor = buffers_.emplace_back(context.allocate(dtype, shape)).tensor();
+    context.copy(tensor, Tensor(values.data(), dtype, shape));
+    return tensor;
+  };
+  const auto flags = [&](const std::vector<int>& values) {
+    return list(std::vector<std::uint8_t>(values.begin(), values.end()), DType::kBool);
+  };
+  std::vector<int> offsets = {0};
+  std::partial_sum(schedule.lengths.begin(), schedule.lengths.end(), std::back_inserter(offsets));
+  const std::int64_t sequences = std::ssize(schedule.lengths);
+  const std::int64_t columns = std::ssize(schedule.slots) / sequences;
+  return {.offsets = list(offsets, DType::kI32),
+          .slots = list(schedule.slots, DType::kI32).reshape({sequences, columns}),
+          .has_state = flags(schedule.has_state),
+          .accepted = list(schedule.accepted, DType::kI32),
+          .speculative = flags(schedule.speculative),
+          .max_length = std::ranges::max(schedule.lengths)};
+}
+
+Array LoadedLayer::download(const Tensor& tensor) {
+  Array values(tensor.shape());
+  context.copy(values.tensor(), tensor);
+  return values;
+}
+
+Array LoadedLayer::forward(const Schedule& schedule, const Array& input) {
+  const Tensor x = upload(input, layer.dtype());
+  const Tensor y = upload(Array(x.shape(), NAN), layer.dtype());
+  const auto bytes = static_cast<std::int64_t>(
+      layer.workspace_bytes(context, x.size(0), std::ssize(schedule.lengths)));
+  const Buffer workspace = context.allocate(DType::kBool, {bytes});
+  context.use_workspace(workspace.tensor().data(), bytes);
+  layer.forward(context, upload(schedule), x, cache, y);
+  Array output = download(y);
+  context.use_workspace(nullptr, 0);
+  return output;
+}
+
+Array LoadedLayer::forward(const Array& input) {
+  return forward({{static_cast<int>(input.tensor().size(0))}, {0}}, input);
+}
+
+TemporaryFolder::TemporaryFolder() {
+  std::string name = (fs::temp_directory_path() / "attnkit modèle XXXXXX").string();
+  require(mkdtemp(name.data()) != nullptr, "cannot make ", name);
+  path_ = name;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+void TemporaryFolder::write(const std::string& name, const std::string& contents) const {
+  fs::create_directories((path_ / name).parent_path());
+  std::ofstream(path_ / name, std::ios::binary) << contents;
+}
+
+std::string TemporaryFolder::read(const std::string& name) const {
+  std::ostringstream contents;
+  contents << std::ifstream(path_ / name, std::ios::binary).rdbuf();
+  return contents.str();
+}
+
+std::vector<std::string> TemporaryFolder::list() const {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(path_)) names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace attnkit::test
