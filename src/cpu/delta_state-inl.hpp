@@ -16,17 +16,7 @@ HWY_INLINE void transpose_square(const float* from, std::int64_t from_stride, fl
                                  std::int64_t to_stride) {
   Vec rows[kLanes];
   for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
-#if HWY_TARGET != HWY_SCALAR
-  // Each round rotates the bits of an element's (row, lane) index by one place.
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vec dealt[kLanes];
-    for (int i = 0; i < kLanes; i += 2) {
-      dealt[i / 2] = hn::ConcatEven(kFloats, rows[i + 1], rows[i]);
-      dealt[(kLanes + i) / 2] = hn::ConcatOdd(kFloats, rows[i + 1], rows[i]);
-    }
-    for (int i = 0; i < kLanes; ++i) rows[i] = dealt[i];
-  }
-#endif
+  transpose(rows);
   for (int i = 0; i < kLanes; ++i) store(rows[i], to + i * to_stride);
 }
 

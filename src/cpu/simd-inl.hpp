@@ -95,6 +95,20 @@ HWY_INLINE void store(Vec value, F16* to) {
 }
 #endif
 
+HWY_INLINE void transpose([[maybe_unused]] Vec (&rows)[kLanes]) {
+#if HWY_TARGET != HWY_SCALAR
+  // Each round rotates the bits of an element's (row, lane) index by one place.
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec dealt[kLanes];
+    for (int i = 0; i < kLanes; i += 2) {
+      dealt[i / 2] = hn::ConcatEven(kFloats, rows[i + 1], rows[i]);
+      dealt[(kLanes + i) / 2] = hn::ConcatOdd(kFloats, rows[i + 1], rows[i]);
+    }
+    for (int i = 0; i < kLanes; ++i) rows[i] = dealt[i];
+  }
+#endif
+}
+
 /// A place in a tensor whose type is known at run time.
 struct Elements {
   void* data;
