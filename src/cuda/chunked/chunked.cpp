@@ -52,8 +52,8 @@ void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
                                  rule.value_dim);
     plan.values = Rows::contiguous(data, rule.v.dtype, rule.value_heads, rule.value_dim);
   }
-  step.log.ran(mixer ? "cuda.chunked_prepare_mixer" : "cuda.chunked_prepare");
-  step.log.ran(gpu.hopper() ? "cuda.chunked_scan_hopper" : "cuda.chunked_scan_portable");
+  step.log.ran(mixer ? "cuda_chunked_prepare_mixer" : "cuda_chunked_prepare");
+  step.log.ran(gpu.hopper() ? "cuda_chunked_scan_hopper" : "cuda_chunked_scan_portable");
   if (step.planning) return;
   chunked::launch_prepare(plan, step.stream);
   gpu.hopper() ? chunked::launch_hopper_scan(plan, step.stream)
