@@ -1,13 +1,24 @@
 attnkit_require(CLI11 VERSION 2.1 TARGET CLI11::CLI11 DEBIAN libcli11-dev
   URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.4.2.tar.gz)
 
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
 add_executable(attnkit_cli
+  bench/bench.cpp
+  bench/cases.cpp
+  bench/data.cpp
+  bench/layer_workload.cpp
+  bench/machine.cpp
+  bench/measure.cpp
+  bench/op_workload.cpp
+  bench/report.cpp
   check.cpp
   feed.cpp
   info.cpp
   main.cpp
   run.cpp)
 set_target_properties(attnkit_cli PROPERTIES OUTPUT_NAME attnkit)
-target_link_libraries(attnkit_cli PRIVATE attnkit attnkit_internal CLI11::CLI11)
-# Parsing arguments needs no speed, and the parser is slow to optimise.
-set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(attnkit_cli PRIVATE attnkit attnkit_internal CLI11::CLI11
+  nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+# Arguments and reports need no speed, and their libraries are slow to optimise.
+set_source_files_properties(main.cpp bench/report.cpp PROPERTIES COMPILE_OPTIONS -O0)

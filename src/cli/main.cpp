@@ -13,7 +13,6 @@
 #include "core/fail.hpp"
 
 namespace attnkit::cli {
-__attribute__((weak)) int run_bench(const BenchOptions& options);  // until its sources land
 namespace {
 
 constexpr int kFailed = 1;

@@ -1,0 +1,116 @@
+#include "cli/bench/cases.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <sstream>
+
+#include "core/fail.hpp"
+#include "layers/seeded.hpp"
+
+namespace attnkit::cli {
+namespace {
+
+constexpr int kActivationBytes = 2;
+constexpr int kStateBytes = 4;
+constexpr int kChunkTokens = 64;
+constexpr int kTensorParallelRanks = 8;
+
+void add_cases(bool is_kda, std::vector<BenchCase>& cases) {
+  const auto add = [&](const std::string& name, Scope scope, Phase phase,
+                       const std::vector<int>& lengths) -> BenchCase& {
+    return cases.emplace_back(BenchCase{(is_kda ? "kda-" : "gdn-") + name, is_kda, scope, phase,
+                                        is_kda ? kKimiLinear48B : kQwen3Next80B, lengths});
+  };
+  const auto prefill = [&](const std::string& name, Scope scope,
+                           const std::vector<int>& lengths) -> BenchCase& {
+    return add(name, scope, Phase::kPrefill, lengths);
+  };
+  const auto decode = [&](const std::string& name, Scope scope, int sequences) -> BenchCase& {
+    return add(name, scope, Phase::kDecode, std::vector(sequences, 1));
+  };
+
+  prefill("core-512", Scope::kCore, {512}).suits_cpu = true;
+  prefill("core-8k", Scope::kCore, {8192});
+  prefill("core-80k", Scope::kCore, {81920});
+  prefill("core-ragged", Scope::kCore, {1300, 547, 2048, 963, 271, 3063});
+  if (!is_kda) prefill("core-16x2k", Scope::kCore, std::vector(16, 2048));
+  DeltaSizes& shard = prefill("core-32k-tp8", Scope::kCore, {32768}).sizes;
+  shard.key_heads /= kTensorParallelRanks;
+  shard.value_heads /= kTensorParallelRanks;
+  prefill("mixer-8k", Scope::kMixer, {8192});
+
+  // The suffix says that every step writes the state, where a kernel might defer that.
+  decode("decode-b1", Scope::kCore, 1);
+  decode("decode-b32-inplace", Scope::kCore, 32);
+  decode("decode-b256-inplace", Scope::kCore, 256);
+  if (is_kda) add("verify-b256x4-inplace", Scope::kCore, Phase::kVerify, std::vector(256, 4));
+  decode("mixer-decode-b1", Scope::kMixer, 1);
+  decode("mixer-decode-b32", Scope::kMixer, 32);
+
+  prefill("layer-512", Scope::kLayer, {512}).suits_cpu = true;
+  prefill("layer-8k", Scope::kLayer, {8192});
+  decode("layer-decode-b1", Scope::kLayer, 1).suits_cpu = true;
+  decode("layer-decode-b32", Scope::kLayer, 32);
+}
+
+std::set<std::string> names_matching(const std::vector<BenchCase>& cases, const std::string& part,
+                                     bool only_for_cpu) {
+  std::set<std::string> names;
+  for (const BenchCase& c : cases) {
+    if (c.name.find(part) != std::string::npos && (c.suits_cpu || !only_for_cpu))
+      names.insert(c.name);
+  }
+  return names;
+}
+
+}  // namespace
+
+std::int64_t BenchCase::tokens() const { return std::reduce(lengths.begin(), lengths.end()); }
+
+std::int64_t BenchCase::state_bytes() const {
+  return sequences() * sizes.values() * sizes.key_dim * kStateBytes;
+}
+
+std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) {
+  std::vector<BenchCase> cases;
+  add_cases(false, cases);
+  add_cases(true, cases);
+  std::set<std::string> selected;
+  std::istringstream parts(std::string(filter) + (filter.ends_with(',') ? "" : ","));
+  for (std::string part; std::getline(parts, part, ',');) {
+    std::set<std::string> names = names_matching(cases, part, device == DeviceKind::kCpu);
+    if (names.empty()) names = names_matching(cases, part, false);
+    if (names.empty()) {
+      std::string known;
+      for (const BenchCase& c : cases) known += " " + c.name;
+      fail(ErrorKind::kInvalidArgument, "no case's name contains '", part, "'; the cases are",
+           known);
+    }
+    selected.merge(names);
+  }
+  std::erase_if(cases, [&](const BenchCase& c) { return !selected.contains(c.name); });
+  return cases;
+}
+
+Work compulsory_work(const BenchCase& c, std::int64_t weights) {
+  const DeltaSizes& s = c.sizes;
+  const std::int64_t values = s.values();
+  const std::int64_t channels = s.channels();
+  const std::int64_t gates = s.value_heads * (1 + (c.is_kda ? s.key_dim : 1));
+
+  std::int64_t per_token = channels + gates + values;
+  if (c.scope == Scope::kMixer) per_token += values;
+  if (c.scope == Scope::kLayer) per_token = 2 * s.hidden;
+  const std::int64_t history = c.scope == Scope::kCore ? 0 : 2 * (s.conv_width - 1) * channels;
+  const std::int64_t elements = c.tokens() * per_token + c.sequences() * history + weights;
+
+  // Three products with the state, and in a prefill four within each chunk.
+  const std::int64_t in_chunk = c.phase == Phase::kPrefill ? 8 * kChunkTokens : 0;
+  const std::int64_t flops_per_token = values * (6 * s.key_dim + in_chunk) + 2 * weights;
+  return {static_cast<double>(elements * kActivationBytes +
+                              (1 + c.slots_per_sequence()) * c.state_bytes()),
+          static_cast<double>(c.tokens() * flops_per_token)};
+}
+
+}  // namespace attnkit::cli

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layers/delta_mixer.hpp"
+
+namespace attnkit::cli {
+
+enum class Scope : std::uint8_t {
+  kCore,   // gates, q/k norm and recurrence
+  kMixer,  // with the convolution and the gated norm
+  kLayer,  // with the projections too
+};
+
+enum class Phase : std::uint8_t { kPrefill, kDecode, kVerify };
+
+/// Activations are bf16 and the state is fp32. Every sequence continues from a state.
+struct BenchCase {
+  std::string name;
+  bool is_kda = false;
+  Scope scope = Scope::kCore;
+  Phase phase = Phase::kPrefill;
+  DeltaSizes sizes;
+  std::vector<int> lengths;
+  bool suits_cpu = false;
+
+  std::int64_t sequences() const { return std::ssize(lengths); }
+  std::int64_t tokens() const;
+  /// A verify step stores a state for each token.
+  int slots_per_sequence() const { return phase == Phase::kVerify ? lengths.front() : 1; }
+  /// Of one slot of each sequence.
+  std::int64_t state_bytes() const;
+};
+
+/// `filter` lists parts of names, with commas between. On the CPU, a part that matches cases which
+/// suit it selects only those. Throws if a part matches nothing.
+std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device);
+
+/// What one call cannot avoid.
+struct Work {
+  double bytes = 0;
+  double flops = 0;
+};
+
+/// `weights` counts the elements of a layer's projections.
+Work compulsory_work(const BenchCase& bench_case, std::int64_t weights);
+
+}  // namespace attnkit::cli

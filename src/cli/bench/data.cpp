@@ -1,0 +1,105 @@
+#include "cli/bench/data.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "core/elements.hpp"
+
+namespace attnkit::cli {
+namespace {
+
+// A prime, so that no two rows or heads line up.
+constexpr std::int64_t kNoisePeriod = 524287;
+
+Buffer upload_ints(Context& context, std::vector<std::int32_t> values, const Dims& shape) {
+  Buffer buffer = context.allocate(DType::kI32, shape);
+  context.copy(buffer.tensor(), Tensor(values.data(), DType::kI32, shape));
+  return buffer;
+}
+
+}  // namespace
+
+Noise::Noise(DType dtype, const Dims& shape, float deviation, unsigned seed)
+    : whole_(nullptr, dtype, shape),
+      period_(allocate_on_host(dtype, {std::min(whole_.numel(), kNoisePeriod)})) {
+  std::mt19937 engine(seed);
+  const float bound = deviation * std::sqrt(3.0F);
+  std::uniform_real_distribution<float> uniform(-bound, bound);
+  std::vector<float> values(period_.tensor().numel());
+  for (float& value : values) value = uniform(engine);
+  convert(period_.tensor(), Tensor(values.data(), DType::kF32, period_.tensor().shape()));
+}
+
+void Noise::fill(Context& context, const Tensor& tensor) const {
+  const std::int64_t count = tensor.numel();
+  const Tensor flat = tensor.reshape({count});
+  for (std::int64_t begin = 0; begin < count; begin += kNoisePeriod) {
+    const std::int64_t length = std::min(kNoisePeriod, count - begin);
+    context.copy(flat.slice(0, begin, length), period_.tensor().slice(0, 0, length));
+  }
+}
+
+Buffer Noise::upload(Context& context) const {
+  Buffer buffer = context.allocate(whole_.dtype(), whole_.shape());
+  fill(context, buffer.tensor());
+  return buffer;
+}
+
+Buffer Noise::head(std::int64_t first_token, std::int64_t tokens, std::int64_t index) const {
+  Buffer part = allocate_on_host(DType::kF64, whole_.slice(0, 0, tokens).slice(1, 0, 1).shape());
+  auto* next = static_cast<double*>(part.tensor().data());
+  const std::int64_t dim = whole_.stride(1);
+  for (std::int64_t token = first_token; token < first_token + tokens; ++token) {
+    const std::int64_t first = token * whole_.stride(0) + index * dim;
+    for (std::int64_t i = first; i < first + dim; ++i) {
+      *next++ = load_element(period_.tensor().data(), whole_.dtype(), i % kNoisePeriod);
+    }
+  }
+  return part;
+}
+
+Buffer fetch(Context& context, const Tensor& tensor, DType dtype) {
+  Buffer buffer = allocate_on_host(dtype, tensor.shape());
+  context.copy(buffer.tensor(), tensor);
+  return buffer;
+}
+
+double relative_error(const Tensor& actual, const Tensor& expected) {
+  double difference = 0;
+  double norm = 0;
+  for (std::int64_t i = 0, count = expected.numel(); i < count; ++i) {
+    const double value = load_element(expected.data(), expected.dtype(), i);
+    difference += std::pow(load_element(actual.data(), actual.dtype(), i) - value, 2);
+    norm += value * value;
+  }
+  return std::sqrt(difference / norm);
+}
+
+double worse_error(double a, double b) { return std::isnan(a) || a > b ? a : b; }
+
+Batches::Batches(Context& context, const BenchCase& bench_case, std::int64_t copies)
+    : max_length_(std::ranges::max(bench_case.lengths)) {
+  const std::int64_t sequences = bench_case.sequences();
+  const int columns = bench_case.slots_per_sequence();
+  std::vector<std::int32_t> offsets(sequences + 1);
+  std::partial_sum(bench_case.lengths.begin(), bench_case.lengths.end(), offsets.begin() + 1);
+  offsets_ = upload_ints(context, offsets, {sequences + 1});
+  std::vector<std::int32_t> slots(copies * sequences * columns);
+  std::iota(slots.begin(), slots.end(), 0);
+  slots_ = upload_ints(context, slots, {copies, sequences, columns});
+  if (bench_case.phase == Phase::kVerify) {
+    accepted_ = upload_ints(context, std::vector(sequences, columns), {sequences});
+  }
+}
+
+Batch Batches::at(std::int64_t copy) const {
+  return {.offsets = offsets_.tensor(),
+          .slots = slots_.tensor().select(0, copy),
+          .accepted = accepted_.tensor(),
+          .max_length = max_length_};
+}
+
+}  // namespace attnkit::cli

@@ -1,0 +1,74 @@
+#include "cli/bench/machine.hpp"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace attnkit::cli {
+namespace {
+
+constexpr std::int64_t kMebibyte = 1 << 20;
+constexpr std::int64_t kLeastRotation = 200 * kMebibyte;  // four times an H100's L2
+constexpr std::int64_t kMostRotation = 1536 * kMebibyte;
+constexpr Machine kH100{.bytes_per_us = 3e6, .flops_per_us = 8e8, .rotation_bytes = kLeastRotation};
+
+struct alignas(64) CacheLine {
+  std::uint64_t word;
+};
+
+std::int64_t last_level_cache_bytes() {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  return sysconf(_SC_LEVEL3_CACHE_SIZE);
+#else
+  return 0;
+#endif
+}
+
+// Each thread reads `streams` runs side by side. One word fetches a whole line, so the vector
+// width does not matter.
+double microseconds_to_read(const CacheLine* lines, std::int64_t count, int streams, int threads) {
+  const std::int64_t run = count / streams;
+  std::uint64_t sum = 0;
+  const double start = omp_get_wtime();
+#pragma omp parallel for num_threads(threads) schedule(static) reduction(+ : sum)
+  for (std::int64_t line = 0; line < run; ++line) {
+    for (int stream = 0; stream < streams; ++stream) sum += lines[stream * run + line].word;
+  }
+  [[maybe_unused]] const volatile std::uint64_t kept = sum;
+  return (omp_get_wtime() - start) * 1e6;
+}
+
+double read_bandwidth(Context& context, std::int64_t bytes, int threads) {
+  const Buffer buffer = context.allocate(DType::kBool, {bytes});
+  auto* lines = static_cast<CacheLine*>(buffer.tensor().data());
+  const std::int64_t count = bytes / static_cast<std::int64_t>(sizeof(CacheLine));
+  // Pages that were never written would all be one page of zeros.
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (std::int64_t line = 0; line < count; ++line) lines[line].word = line;
+
+  double least = INFINITY;
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    for (const int streams : {1, 2, 4, 8}) {
+      least = std::min(least, microseconds_to_read(lines, count, streams, threads));
+    }
+  }
+  return static_cast<double>(bytes) / least;
+}
+
+}  // namespace
+
+double Machine::floor_us(const Work& work) const {
+  return std::max(work.bytes / bytes_per_us, work.flops / flops_per_us);
+}
+
+Machine measure_machine(Context& context, int threads) {
+  if (context.device().kind == DeviceKind::kCuda) return kH100;
+  if (threads == 0) threads = omp_get_max_threads();
+  const std::int64_t rotation =
+      std::clamp(3 * last_level_cache_bytes(), kLeastRotation, kMostRotation);
+  return {read_bandwidth(context, rotation, threads), INFINITY, rotation, threads};
+}
+
+}  // namespace attnkit::cli

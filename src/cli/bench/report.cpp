@@ -1,0 +1,97 @@
+#include "cli/bench/report.hpp"
+
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "core/fail.hpp"
+
+namespace attnkit::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// In the order of the enumerations.
+constexpr std::array kScopeNames = {"core", "mixer", "layer"};
+constexpr std::array kPhaseNames = {"prefill", "decode", "verify"};
+
+std::string fixed(double value) {
+  return concat(std::fixed, std::setprecision(value < 10 ? 2 : value < 1000 ? 1 : 0), value);
+}
+
+std::string line(const std::string& name, const std::array<std::string, 4>& numbers,
+                 const std::string& gates, const std::string& kernels) {
+  std::ostringstream text;
+  text << std::left << std::setw(26) << name << std::right;
+  for (const std::string& number : numbers) text << std::setw(10) << number;
+  text << "  " << std::left << std::setw(24) << gates << kernels << '\n';
+  return text.str();
+}
+
+Json case_json(const BenchResult& result) {
+  const BenchCase& c = result.bench_case;
+  Json gates = Json::object();
+  for (const GateTime& time : result.times) {
+    if (!time.gates.empty()) gates[time.gates] = time.median_us;
+  }
+  return {{"name", c.name},
+          {"median_us", result.median_us},
+          {"floor_us", result.floor_us},
+          {"error", result.error},
+          {"gb_per_s", result.gigabytes_per_second},
+          {"gates_us", gates},
+          {"kernels", result.kernels},
+          {"work",
+           {{"kind", c.is_kda ? "kda" : "gdn"},
+            {"scope", kScopeNames.at(static_cast<std::size_t>(c.scope))},
+            {"phase", kPhaseNames.at(static_cast<std::size_t>(c.phase))},
+            {"hidden", c.sizes.hidden},
+            {"key_heads", c.sizes.key_heads},
+            {"value_heads", c.sizes.value_heads},
+            {"key_dim", c.sizes.key_dim},
+            {"value_dim", c.sizes.value_dim},
+            {"conv_width", c.sizes.conv_width},
+            {"lengths", c.lengths}}}};
+}
+
+}  // namespace
+
+std::string table_header(const std::string& hardware, const Machine& machine) {
+  const std::string bandwidth = fixed(machine.bytes_per_us / 1e3);
+  const std::string floors =
+      std::isfinite(machine.flops_per_us)
+          ? concat("an H100's ", bandwidth, " GB/s and ", machine.flops_per_us / 1e6, " TFLOP/s")
+          : concat(bandwidth, " GB/s, as read just now by ", machine.threads, " threads");
+  return concat(
+      hardware, "\nFloors are at ", floors, ". Times are medians in microseconds.\n\n",
+      line("case", {"time", "floor", "GB/s", "error"}, "fast/slow/mixed gates", "kernels"));
+}
+
+std::string table_row(const BenchResult& result) {
+  std::string gates;
+  for (const GateTime& time : result.times)
+    gates += (gates.empty() ? "" : "/") + fixed(time.median_us);
+  std::string kernels;
+  for (const std::string& kernel : result.kernels) kernels += (kernels.empty() ? "" : " ") + kernel;
+  return line(result.bench_case.name,
+              {fixed(result.median_us), fixed(result.floor_us), fixed(result.gigabytes_per_second),
+               concat(std::scientific, std::setprecision(1), result.error)},
+              result.times.size() > 1 ? gates : "", kernels);
+}
+
+std::string to_json(Device device, const std::string& hardware, const Machine& machine,
+                    const std::vector<BenchResult>& results) {
+  Json cases = Json::array();
+  for (const BenchResult& result : results) cases.push_back(case_json(result));
+  const Json report = {{"device", to_string(device)},
+                       {"hardware", hardware},
+                       {"threads", machine.threads},
+                       {"floor_gb_per_s", machine.bytes_per_us / 1e3},
+                       {"rotation_bytes", machine.rotation_bytes},
+                       {"cases", cases}};
+  return report.dump(1) + "\n";
+}
+
+}  // namespace attnkit::cli
