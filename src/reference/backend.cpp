@@ -35,6 +35,16 @@ class ReferenceBackend final : public Backend {
     step.log.ran("reference_gated_norm");
     if (!step.planning) reference::gated_norm(call);
   }
+
+  void inkling_prepare(Step& step, const InklingPrepareCall& call) override {
+    step.log.ran("reference_inkling_prepare");
+    if (!step.planning) reference::inkling_prepare(call);
+  }
+
+  void paged_attention(Step& step, const PagedAttentionCall& call) override {
+    step.log.ran("reference_paged_attention");
+    if (!step.planning) reference::paged_attention(call);
+  }
 };
 
 }  // namespace

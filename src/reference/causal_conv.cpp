@@ -4,12 +4,6 @@
 namespace attnkit::reference {
 namespace {
 
-double rounded_to(DType dtype, double value) {
-  double storage = 0;
-  store_element(&storage, dtype, 0, value);
-  return load_element(&storage, dtype, 0);
-}
-
 void convolve_channel(const ConvCall& call, const Sequence& sequence, int channel) {
   const ConvPart& conv = call.conv;
   const HistoryPool& pool = conv.history;

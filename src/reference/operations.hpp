@@ -16,5 +16,7 @@ void linear(const LinearCall& call);
 void causal_conv(const ConvCall& call);
 void delta_rule(const DeltaRuleCall& call);
 void gated_norm(const NormCall& call);
+void inkling_prepare(const InklingPrepareCall& call);
+void paged_attention(const PagedAttentionCall& call);
 
 }  // namespace attnkit::reference

@@ -6,7 +6,7 @@
 #include <exception>
 #include <vector>
 
-#include "core/calls.hpp"
+#include "core/attention_calls.hpp"
 #include "core/elements.hpp"
 
 namespace attnkit::reference {
@@ -22,16 +22,42 @@ inline double sum_of_squares(const Vector& values) {
   return sum;
 }
 
-inline Vector load_head(const Rows& rows, std::int64_t token, int head, int dim) {
-  const std::int64_t first = rows.offset(token, head);
-  Vector values(dim);
-  for (int i = 0; i < dim; ++i) values[i] = load_element(rows.data, rows.dtype, first + i);
+inline double rounded_to(DType dtype, double value) {
+  double storage = 0;
+  store_element(&storage, dtype, 0, value);
+  return load_element(&storage, dtype, 0);
+}
+
+inline Vector scaled(Vector values, double factor) {
+  for (double& value : values) value *= factor;
   return values;
 }
 
+inline Vector load_values(const void* data, DType dtype, std::int64_t first, int count) {
+  Vector values(count);
+  for (int i = 0; i < count; ++i) values[i] = load_element(data, dtype, first + i);
+  return values;
+}
+
+inline void store_values(void* data, DType dtype, std::int64_t first, const Vector& values) {
+  for (const double value : values) store_element(data, dtype, first++, value);
+}
+
+inline Vector load_head(const Rows& rows, std::int64_t token, int head, int dim) {
+  return load_values(rows.data, rows.dtype, rows.offset(token, head), dim);
+}
+
 inline void store_head(const Rows& rows, std::int64_t token, int head, const Vector& values) {
-  std::int64_t index = rows.offset(token, head);
-  for (const double value : values) store_element(rows.data, rows.dtype, index++, value);
+  store_values(rows.data, rows.dtype, rows.offset(token, head), values);
+}
+
+inline Vector load_slot(const PagedPool& pool, PageSlot slot, int head, int dim) {
+  return load_values(pool.data, pool.dtype, pool.offset(slot, head), dim);
+}
+
+/// Stores nothing if the slot is not valid.
+inline void store_slot(const PagedPool& pool, PageSlot slot, int head, const Vector& values) {
+  if (slot.valid()) store_values(pool.data, pool.dtype, pool.offset(slot, head), values);
 }
 
 /// Live sequences then overwrite their own rows, which leaves all padding zero.
