@@ -17,6 +17,7 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(ops)
+add_subdirectory(attention)
 add_subdirectory(layers)
 add_subdirectory(cpu)
 if(TARGET attnkit_cuda)
