@@ -21,7 +21,7 @@ constexpr int kMaxThreads = 1024;
 
 // Always decimal: CLI11 would read "010" as 8.
 template <class Int>
-Int parse_integer(std::string_view text, Int least, Int most = std::numeric_limits<Int>::max()) {
+Int parse_integer(const std::string& text, Int least, Int most = std::numeric_limits<Int>::max()) {
   Int value = 0;
   const char* end = text.data() + text.size();
   const auto parsed = std::from_chars(text.data(), end, value);

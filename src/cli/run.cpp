@@ -33,7 +33,7 @@ void check_output_path(const RunOptions& options) {
           " is the input file, which would be lost");
   const std::string name = fs::path(options.output).filename().string();
   const bool is_model_file =
-      (name == "config.json" || name.starts_with("model")) &&
+      (name == "config.json" || name.starts_with("model.") || name.starts_with("model-")) &&
       fs::equivalent(options.output, fs::path(options.model) / name, ignored);
   require(!is_model_file, "--output ", options.output,
           " is one of the model's files, which would be lost");

@@ -70,6 +70,10 @@ class FolderSource final : public TensorSource {
   Tensor tensor(const std::string& name) override {
     const std::scoped_lock lock(mutex_);
     const std::string& file_name = index().at(name);
+    if (clashes_.contains(name)) {
+      fail(ErrorKind::kFile, folder_.string(), ": both ", clashes_[name], " hold '", name,
+           "', and there is no ", kIndexFile, " to choose between them");
+    }
     if (!files_.contains(file_name) && !is_listed(folder_ / file_name)) {
       fail(ErrorKind::kFile, "the shard ", (folder_ / file_name).string(), " is missing; ",
            kIndexFile, " says that it holds '", name, "'");
@@ -108,9 +112,7 @@ class FolderSource final : public TensorSource {
     for (const std::string& file_name : file_names) {
       for (const std::string& name : file(file_name).names()) {
         const auto [entry, added] = index.emplace(name, file_name);
-        if (added) continue;
-        fail(ErrorKind::kFile, folder_.string(), ": both ", entry->second, " and ", file_name,
-             " hold '", name, "', and there is no ", kIndexFile, " to choose between them");
+        if (!added) clashes_[name] = concat(entry->second, " and ", file_name);
       }
     }
     return index;
@@ -146,6 +148,8 @@ class FolderSource final : public TensorSource {
   fs::path folder_;
   std::mutex mutex_;
   std::optional<Index> index_;
+  // Reported only when asked for, as inputs and outputs may lie beside the shards.
+  std::map<std::string, std::string> clashes_;
   std::map<std::string, SafetensorsFile> files_;
 };
 

@@ -144,7 +144,7 @@ void write_safetensors(const std::filesystem::path& path,
     pieces.emplace_back(static_cast<const char*>(tensor.data()), bytes);
     offset += bytes;
   }
-  header += "}";
+  header += '}';
   header.resize(ceil_div(header.size(), kLengthBytes) * kLengthBytes, ' ');  // aligns the data
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{header.size()});
   pieces[0] = {length.data(), length.size()};

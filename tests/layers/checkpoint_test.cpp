@@ -83,6 +83,8 @@ TEST_F(CheckpointTest, ReadsShardsWithoutAnIndexUnlessTheyClash) {
   write_shards();
   fs::remove(folder / kIndex);
   folder.write("._a.safetensors", "a resource fork");
+  write_safetensors(folder / "first.safetensors", {{"input", input.tensor()}});
+  write_safetensors(folder / "second.safetensors", {{"input", input.tensor()}});
   expect_same_layer(folder.path());
   fs::copy(folder / "a.safetensors", folder / "copy.safetensors");
   EXPECT_THAT(loading(), fails_with("both a.safetensors and copy.safetensors hold"));
