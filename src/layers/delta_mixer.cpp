@@ -19,6 +19,7 @@ LayerInfo DeltaConfig::info(int index, const char* kind) const {
   std::string description =
       concat(sizes.key_heads, " key heads of ", sizes.key_dim, ", ", sizes.value_heads,
              " value heads of ", sizes.value_dim, ", convolution width ", sizes.conv_width);
+  if (!conv_silu) description += " without activation";
   if (lower_bound < 0) description += concat(", log-decay bounded at ", lower_bound);
   return {index, kind, true, description, sizes.hidden, cache_spec({}, DType::kBF16).bytes()};
 }

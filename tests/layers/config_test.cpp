@@ -62,6 +62,11 @@ TEST(ConfigTest, GdnLayersFollowTheInterval) {
   EXPECT_EQ(describe(kQwen)[0].cache_bytes_per_sequence, (2048 + 48) * 1024);
 }
 
+TEST(ConfigTest, AConvolutionWithoutActivationShowsInTheDescription) {
+  EXPECT_THAT(describe(with_fields(kQwen, R"("hidden_act": "")"))[0].description,
+              HasSubstr("convolution width 4 without activation"));
+}
+
 TEST(ConfigTest, TextFieldsMayBeNestedOrNot) {
   for (const std::string type : {"qwen3_5", "qwen3_5_moe"}) {
     const std::string text = with_type(kQwen, type + "_text");
