@@ -14,6 +14,8 @@ target_include_directories(attnkit_highway SYSTEM INTERFACE
   $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
 
 target_sources(attnkit PRIVATE
+  attention.cpp
+  attention_prepare.cpp
   backend.cpp
   conv.cpp
   delta_rule.cpp

@@ -36,6 +36,12 @@ class CpuBackend final : public Backend {
   void delta_mixer(Step& step, const MixerCall& call) override {
     cpu::delta_mixer(machine_, step, call);
   }
+  void inkling_prepare(Step& step, const InklingPrepareCall& call) override {
+    cpu::inkling_prepare(machine_, step, call);
+  }
+  void paged_attention(Step& step, const PagedAttentionCall& call) override {
+    cpu::paged_attention(machine_, step, call);
+  }
 
  private:
   Machine machine_;

@@ -1,0 +1,127 @@
+// Scattered rows of any cache type, widened into a thread's workspace as they are or transposed.
+#if defined(ATTNKIT_CPU_ATTENTION_ROWS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ATTNKIT_CPU_ATTENTION_ROWS_INL
+#undef ATTNKIT_CPU_ATTENTION_ROWS_INL
+#else
+#define ATTNKIT_CPU_ATTENTION_ROWS_INL
+#endif
+
+#include <limits>
+
+#include "cpu/linear_products-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnkit::cpu::HWY_NAMESPACE {
+
+enum class F8 : std::uint8_t {};
+
+HWY_INLINE Vec load(const F8* from) {
+  const hn::Rebind<std::uint8_t, FloatTag> bytes;
+  const auto bits =
+      hn::PromoteTo(kWords, hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(from)));
+  const auto fields = hn::ShiftLeft<20>(hn::And(bits, hn::Set(kWords, 0x7F)));
+  const Vec normal = hn::BitCast(kFloats, hn::Add(fields, hn::Set(kWords, (127 - 7) << 23)));
+  // This removes the implicit bit, and is the smaller of the two only for a subnormal.
+  const Vec magnitude = hn::Min(normal, hn::MulAdd(normal, splat(2), splat(-0x1p-6F)));
+  const Vec value = hn::CopySignToAbs(magnitude, hn::BitCast(kFloats, hn::ShiftLeft<24>(bits)));
+  return hn::IfThenElse(hn::Gt(normal, splat(kF8Max)),
+                        splat(std::numeric_limits<float>::quiet_NaN()), value);
+}
+
+/// Calls `body` with a null pointer of the type.
+template <class Body>
+HWY_INLINE void visit_cache_type(DType dtype, const Body& body) {
+  if (dtype == DType::kF8E4M3) {
+    body(static_cast<F8*>(nullptr));
+  } else {
+    Elements{nullptr, dtype}.visit(body);
+  }
+}
+
+/// Stands for a row that must not be read. It is zero in every type.
+HWY_ALIGN inline constexpr std::array<float, kMaxHeadDim> kZeroRow{};
+
+/// One more cache line per row spreads a strip of columns over all of L1's sets.
+inline Matrix skewed_matrix(Arena& arena, int rows, int columns) {
+  constexpr int kLine = kCacheLineBytes / sizeof(float);
+  return {arena, rows, (ceil_div(columns, kLine) | 1) * kLine};
+}
+
+/// The matrix from an entry on.
+inline Matrix corner(Matrix matrix, int row, int column) {
+  matrix.data = matrix[row] + column;
+  return matrix;
+}
+
+/// At most kLanes elements, and zeros.
+template <class T>
+HWY_INLINE Vec load_some(const T* from, int count) {
+  if (count >= kLanes) return load(from);
+  std::array<T, kLanes> tail{};
+  std::memcpy(tail.data(), from, static_cast<unsigned>(count) % kLanes * sizeof(T));
+  return load(tail.data());
+}
+
+struct RowList {
+  const void* const* rows;
+  int count;
+  int dim;
+  DType dtype;
+};
+
+/// to[row][i] = rows[row][i], with zeros up to whole vectors.
+inline void widen_rows(RowList list, Matrix to) {
+  visit_cache_type(list.dtype, [=]<class T>(const T* /*type*/) HWY_ATTR {
+    const int whole = list.dim - list.dim % kLanes;
+    for (int row = 0; row < list.count; ++row) {
+      const auto* from = static_cast<const T*>(list.rows[row]);
+      float* const target = to[row];
+      for (int i = 0; i < whole; i += kLanes) store(load(from + i), target + i);
+      if (whole < list.dim) store(load_some(from + whole, list.dim - whole), target + whole);
+    }
+  });
+}
+
+template <class T>
+HWY_INLINE void transpose_band(const void* const* rows, int dim, Matrix to) {
+  const auto row = [=](int index) { return static_cast<const T*>(rows[index]); };
+  Vec square[kLanes];
+  int i = 0;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    // Moving pairs and widening them afterwards halves the shuffles.
+    for (; i + 2 * kLanes <= dim; i += 2 * kLanes) {
+      for (int r = 0; r < kLanes; ++r) square[r] = hn::BitCast(kFloats, load_pairs(row(r) + i));
+      transpose(square);
+      for (int r = 0; r < kLanes; ++r) {
+        const auto pairs = hn::BitCast(kWords, square[r]);
+        store(hn::BitCast(kFloats, hn::ShiftLeft<16>(pairs)), to[i + 2 * r]);
+        store(hn::BitCast(kFloats, hn::And(pairs, hn::Set(kWords, 0xFFFF0000))), to[i + 2 * r + 1]);
+      }
+    }
+  }
+  for (; i < dim; i += kLanes) {
+    if (i + kLanes <= dim) {
+      for (int r = 0; r < kLanes; ++r) square[r] = load(row(r) + i);
+    } else {
+      HWY_ALIGN std::array<float, kLanes * kLanes> tails;
+      for (int r = 0; r < kLanes; ++r) store(load_some(row(r) + i, dim - i), &tails[r * kLanes]);
+      for (int r = 0; r < kLanes; ++r) square[r] = load(&tails[r * kLanes]);
+    }
+    transpose(square);
+    for (int r = 0; r < kLanes; ++r) store(square[r], to[i + r]);
+  }
+}
+
+/// to[i][row] = rows[row][i]. The count is a multiple of kLanes, and `to` has such a height.
+inline void transpose_rows(RowList list, Matrix to) {
+  visit_cache_type(list.dtype, [=]<class T>(const T* /*type*/) HWY_ATTR {
+    for (int first = 0; first < list.count; first += kLanes) {
+      transpose_band<T>(list.rows + first, list.dim, corner(to, 0, first));
+    }
+  });
+}
+
+}  // namespace attnkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
