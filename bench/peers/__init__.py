@@ -1,0 +1,1 @@
+"""Other implementations of the cases that `attnkit bench` times."""

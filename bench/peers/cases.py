@@ -1,0 +1,71 @@
+"""The cases, as `attnkit bench --json` describes them."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    kind: str  # "gdn" or "kda"
+    scope: str  # "core", "mixer" or "layer"
+    phase: str  # "prefill", "decode" or "verify"
+    hidden: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    lengths: list[int]
+
+    @property
+    def sequences(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def ragged(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.sequences * self.value_heads * self.key_dim * self.value_dim
+
+
+@dataclass(frozen=True)
+class Run:
+    """What attnkit was timed on, and so what every peer is."""
+
+    device: str
+    threads: int
+    rotation_bytes: int
+    cases: list[Case]
+
+    @staticmethod
+    def read(path: Path) -> "Run":
+        report = json.loads(path.read_text())
+        cases = [Case(name=case["name"], **case["work"]) for case in report["cases"]]
+        return Run(report["device"], report["threads"], report["rotation_bytes"], cases)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+    def copies(self, case: Case, weight_bytes: int = 0) -> int:
+        """How many states and weights a case rotates through, so that no cache holds them."""
+        if case.phase == "prefill":
+            return 1
+        return math.ceil(self.rotation_bytes / (case.state_bytes + weight_bytes))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A peer's fastest configuration for a case, or why it has none."""
+
+    median_us: float | None = None
+    note: str = ""
