@@ -80,7 +80,7 @@ inline void advance_history(const ConvPart& conv, const Rows& input, const Seque
 /// Slides along a sequence a chunk at a time. It only reads the history.
 class Convolver {
  public:
-  /// `padded` is the length of an output row: a multiple of kLanes that holds any run.
+  /// `padded` is the stride of the output: a multiple of kLanes that holds any run.
   Convolver(Arena& arena, int width, int padded)
       : padded_(padded),
         taps_(arena, width + 1, padded),
@@ -101,16 +101,12 @@ class Convolver {
   /// Convolves the next `tokens`, which begin at row `first`. Only the last chunk may be short.
   void next(int first, int tokens, const Matrix& output) const {
     const int old_rows = conv_->width - 1;
-    for (int t = 0; t < tokens; ++t) {
-      if (first + t + kChunkTokens < end_) {
-        prefetch_row(input_row(first + t + kChunkTokens), run_.count);
-      }
-      load_input(first + t, window_[old_rows + t]);
-    }
+    for (int t = 0; t < tokens; ++t) load_input(first + t, window_[old_rows + t]);
     for (int t = 0; t < tokens; ++t) {
       conv_->width == kCommonWidth ? filter(kCommonWidth, window_[t], output[t])
                                    : filter(conv_->width, window_[t], output[t]);
     }
+    if (conv_->silu) activate<silu>(output.data, tokens * padded_);
     if (first + tokens < end_) std::copy(window_[tokens], window_[tokens + old_rows], window_[0]);
   }
 
@@ -152,13 +148,12 @@ class Convolver {
   HWY_INLINE void filter(int width, const float* window, float* HWY_RESTRICT output) const {
     const std::int64_t padded = padded_;
     const float* taps = taps_.data;
-    const bool activate = conv_->silu;
     for (std::int64_t i = 0; i < padded; i += kLanes) {
       Vec sum = load(taps + width * padded + i);
       for (int j = 0; j < width; ++j) {
         sum = hn::MulAdd(load(taps + j * padded + i), load(window + j * padded + i), sum);
       }
-      store(activate ? silu(sum) : sum, output + i);
+      store(sum, output + i);
     }
   }
 

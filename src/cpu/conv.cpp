@@ -29,6 +29,8 @@ class ConvTask {
       const int tokens = std::min(kChunkTokens, end - first);
       convolver_.next(first, tokens, output_);
       for (int t = 0; t < tokens; ++t) {
+        const int later = std::min(first + t + kChunkTokens, end - 1);
+        prefetch_row(row_of(call_.input, later, run.head) + run.first_in_head, run.count);
         store_row(output_[t], run.count,
                   row_of(call_.output, first + t, run.head) + run.first_in_head);
       }

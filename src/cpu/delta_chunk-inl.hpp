@@ -38,10 +38,37 @@ struct StripTile {
   }
 
   HWY_INLINE void save(float* to, std::int64_t stride) const {
-    for (int r = 0; r < kRows; ++r) {
-      for (int c = 0; c < kTileVectors; ++c) store(sums[r][c], to + r * stride + c * kLanes);
+    for (int r = 0; r < kRows; ++r, to += stride) {
+      for (int c = 0; c < kTileVectors; ++c) store(sums[r][c], to + c * kLanes);
     }
   }
+};
+
+/// Rows that will be needed soon. Asked for all at once they would stall the core, so the products
+/// ask for one now and then.
+class UpcomingRows {
+ public:
+  void add(const Rows& tensor, int first, int tokens, int head, int dim) {
+    const Elements row = row_of(tensor, first, head);
+    for (int t = 0; t < tokens; ++t) rows_[size_++] = {row + t * tensor.token_stride, dim};
+  }
+
+  HWY_INLINE void prefetch_one() {
+    if (next_ == size_) return;
+    prefetch_row(rows_[next_].start, rows_[next_].count);
+    ++next_;
+  }
+
+ private:
+  static constexpr int kMaxTensors = 6;
+  struct Row {
+    Elements start;
+    int count;
+  };
+
+  std::array<Row, kMaxTensors * kChunkTokens> rows_;
+  int size_ = 0;
+  int next_ = 0;
 };
 
 class ChunkStep {
@@ -54,20 +81,20 @@ class ChunkStep {
         u_(arena, kChunkTokens, kStripValues),
         state_decay_(arena.take_array<float>(shape.keys)) {}
 
-  void apply(const Chunk& chunk, const Matrix& state) const {
+  void apply(const Chunk& chunk, const Matrix& state, UpcomingRows& upcoming) const {
     decay_from_start(chunk);
     find_overlaps(chunk);
     for (int value = 0; value < chunk.shape.values; value += kStripValues) {
       read_strip(chunk, state.data + value, state.stride);
       substitute(chunk, value);
-      update_strip(chunk, state.data + value, state.stride);
+      update_strip(chunk, state.data + value, state.stride, upcoming);
     }
   }
 
  private:
   static_assert(2 * kChunkTokens % kTileRows == 0);
 
-  void decay_from_start(const Chunk& chunk) const {
+  HWY_NOINLINE void decay_from_start(const Chunk& chunk) const {
     for (int i = 0; i < chunk.shape.keys; i += kLanes) {
       Vec decay = splat(1);
       for (std::int64_t t = 0; t < chunk.tokens; ++t) {
@@ -81,7 +108,7 @@ class ChunkStep {
   }
 
   // Fades each key token by token, taking its products with the k and q that it passes.
-  void find_overlaps(const Chunk& chunk) const {
+  HWY_NOINLINE void find_overlaps(const Chunk& chunk) const {
     const int keys = chunk.shape.keys;
     for (std::int64_t t = 0; t < chunk.tokens; ++t) {
       const float* k = chunk.k[t];
@@ -137,13 +164,16 @@ class ChunkStep {
     }
   }
 
-  HWY_NOINLINE void update_strip(const Chunk& chunk, float* strip, std::int64_t stride) const {
+  HWY_NOINLINE void update_strip(const Chunk& chunk, float* strip, std::int64_t stride,
+                                 UpcomingRows& upcoming) const {
     for (int key = 0; key < chunk.shape.keys; key += kRowBlock, strip += kRowBlock * stride) {
+      upcoming.prefetch_one();
       StripTile<kRowBlock> tile;
-      for (int r = 0; r < kRowBlock; ++r) {
+      const float* row = strip;
+      for (int r = 0; r < kRowBlock; ++r, row += stride) {
         const Vec decay = splat(state_decay_[key + r]);
         for (int c = 0; c < kTileVectors; ++c) {
-          tile.sums[r][c] = hn::Mul(decay, load(strip + r * stride + c * kLanes));
+          tile.sums[r][c] = hn::Mul(decay, load(row + c * kLanes));
         }
       }
       tile.accumulate(faded_k_[0] + key, 1, faded_k_.stride, u_[0], kStripValues, chunk.tokens);

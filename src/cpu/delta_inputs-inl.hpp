@@ -52,6 +52,10 @@ struct Chunk {
         output(arena, kChunkTokens, shape.values) {}
 };
 
+inline int key_head_of(const DeltaRuleCall& call, int value_head) {
+  return value_head / (call.value_heads / call.key_heads);
+}
+
 inline ChannelRun whole_head(int head, int dim) { return {head, 0, head * dim, dim}; }
 
 /// One head of q, k or v, convolved on the way if there is a filter.
@@ -64,7 +68,6 @@ class HeadStream {
 
   void start(const Sequence& sequence, int head) {
     head_ = head;
-    end_ = sequence.begin + sequence.length;
     if (convolver_) convolver_->start(*conv_, rows_, sequence, whole_head(head, dim_));
   }
 
@@ -73,10 +76,8 @@ class HeadStream {
       convolver_->next(first, tokens, to);
       return;
     }
-    for (int row = first; row < first + tokens; ++row) {
-      if (row + kChunkTokens < end_) prefetch_row(row_of(rows_, row + kChunkTokens, head_), dim_);
-      load_row(row_of(rows_, row, head_), dim_, to[row - first], padded_);
-    }
+    for (int t = 0; t < tokens; ++t)
+      load_row(row_of(rows_, first + t, head_), dim_, to[t], padded_);
   }
 
  private:
@@ -86,7 +87,6 @@ class HeadStream {
   int dim_;
   int padded_;
   int head_ = 0;
-  int end_ = 0;
 };
 
 class ChunkReader {
@@ -104,7 +104,7 @@ class ChunkReader {
 
   void start(const Sequence& sequence, int head) {
     head_ = head;
-    const int key_head = head / (call_.value_heads / call_.key_heads);
+    const int key_head = key_head_of(call_, head);
     q_.start(sequence, key_head);
     k_.start(sequence, key_head);
     v_.start(sequence, head);
@@ -129,9 +129,7 @@ class ChunkReader {
     v_.next(first, tokens, chunk.v);
     call_.per_channel ? read_channel_decay(first, chunk) : read_head_decay(first, chunk);
     chunk.beta = read_scalars(call_.beta, first, tokens);
-    for (int t = 0; call_.beta_sigmoid && t < tokens; t += kLanes) {
-      store(sigmoid(load(&chunk.beta[t])), &chunk.beta[t]);
-    }
+    if (call_.beta_sigmoid) activate<sigmoid>(chunk.beta.data(), tokens);
   }
 
  private:
@@ -160,26 +158,34 @@ class ChunkReader {
     return values;
   }
 
-  HWY_INLINE Vec log_decay(Vec input, Vec bias) const {
-    if (call_.decay_gate == ops::DecayGate::kIdentity) return input;
-    const Vec x = hn::Add(input, bias);
-    if (call_.decay_gate == ops::DecayGate::kSoftplus) return hn::Mul(splat(-rate_), softplus(x));
-    return hn::Mul(splat(call_.lower_bound), sigmoid(hn::Mul(splat(rate_), x)));
+  // Turns rows of `width` gate inputs into log-decays. A head's gate is one row along the tokens.
+  void apply_gate(float* values, int rows, int width) const {
+    if (call_.decay_gate == ops::DecayGate::kIdentity) return;
+    const bool bounded = call_.decay_gate == ops::DecayGate::kBounded;
+    const Vec before = splat(bounded ? rate_ : 1);
+    const Vec after = splat(bounded ? call_.lower_bound : -rate_);
+    const int count = rows * width;
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec bias = load(dt_bias_ + (call_.per_channel ? i : 0));
+      for (int at = i; at < count; at += width) {
+        store(hn::Mul(hn::Add(load(values + at), bias), before), values + at);
+      }
+    }
+    bounded ? activate<sigmoid>(values, count) : activate<softplus>(values, count);
+    for (int i = 0; i < count; i += kLanes) store(hn::Mul(load(values + i), after), values + i);
   }
 
   void read_channel_decay(int first, Chunk& chunk) const {
-    channel_decay_.next(first, chunk.tokens, chunk.decay);
+    const Matrix decay = chunk.decay;
+    const int tokens = chunk.tokens;
+    channel_decay_.next(first, tokens, decay);
+    apply_gate(decay.data, tokens, keys_);
     for (int i = 0; i < keys_; i += kLanes) {
-      const Vec bias = load(dt_bias_ + i);
       Vec sum = zero();
-      // Two short loops overlap in the processor better than one long chain.
-      for (int t = 0; t < chunk.tokens; ++t) {
-        store(log_decay(load(chunk.decay[t] + i), bias), chunk.decay[t] + i);
-      }
-      for (int t = 0; t < chunk.tokens; ++t) {
-        const Vec g = load(chunk.decay[t] + i);
+      for (int t = 0; t < tokens; ++t) {
+        const Vec g = load(decay[t] + i);
         sum = hn::Add(sum, g);
-        store(exp(g), chunk.decay[t] + i);
+        store(exp(g), decay[t] + i);
       }
       store(sum, chunk.log_decay + i);
     }
@@ -187,12 +193,9 @@ class ChunkReader {
 
   void read_head_decay(int first, Chunk& chunk) const {
     PerToken logs = read_scalars(call_.decay, first, chunk.tokens);
+    apply_gate(logs.data(), 1, chunk.tokens);
     PerToken factors{};
-    for (int t = 0; t < chunk.tokens; t += kLanes) {
-      const Vec g = log_decay(load(&logs[t]), load(dt_bias_));
-      store(g, &logs[t]);
-      store(exp(g), &factors[t]);
-    }
+    for (int t = 0; t < chunk.tokens; t += kLanes) store(exp(load(&logs[t])), &factors[t]);
     float sum = 0;
     for (int t = 0; t < chunk.tokens; ++t) {
       sum += logs[t];

@@ -63,9 +63,27 @@ class HeadTask {
            chunk_.shape.keys == call_.key_dim && chunk_.shape.values == call_.value_dim;
   }
 
+  // What this chunk's output and the next chunk's input will touch.
+  UpcomingRows upcoming_rows(const Sequence& sequence, int done) const {
+    UpcomingRows rows;
+    const int first = sequence.begin + done;
+    if (norm_) rows.add(mixer_->norm.gate, first, chunk_.tokens, head_, call_.value_dim);
+    rows.add(call_.output, first, chunk_.tokens, head_, call_.value_dim);
+    const int next = first + kChunkTokens;
+    const int tokens = std::min(kChunkTokens, sequence.length - done - kChunkTokens);
+    rows.add(call_.q, next, tokens, key_head_of(call_, head_), call_.key_dim);
+    rows.add(call_.k, next, tokens, key_head_of(call_, head_), call_.key_dim);
+    rows.add(call_.v, next, tokens, head_, call_.value_dim);
+    rows.add(call_.decay, next, tokens, head_, call_.per_channel ? call_.key_dim : 1);
+    return rows;
+  }
+
   void run_chunks(const Sequence& sequence, const PoolState& resumed) {
     state_.start(resumed, sequence.fresh, /*keys_last=*/false);
-    for_each_chunk(sequence, [&](int /*done*/) { chunk_step_.apply(chunk_, state_.matrix()); });
+    for_each_chunk(sequence, [&](int done) {
+      UpcomingRows upcoming = upcoming_rows(sequence, done);
+      chunk_step_.apply(chunk_, state_.matrix(), upcoming);
+    });
     state_.save(resumed);
   }
 
@@ -100,10 +118,6 @@ class HeadTask {
     for (int done = 0; done < sequence.length; done += kChunkTokens) {
       const int first = sequence.begin + done;
       reader_.next(first, std::min(kChunkTokens, sequence.length - done), chunk_);
-      for (int row = first; row < first + chunk_.tokens; ++row) {
-        if (norm_) prefetch_row(row_of(mixer_->norm.gate, row, head_), call_.value_dim);
-        prefetch_row(row_of(call_.output, row, head_), call_.value_dim);
-      }
       recur(done);
       for (int t = 0; t < chunk_.tokens; ++t) {
         if (norm_) norm_->apply(chunk_.output[t], first + t, head_);

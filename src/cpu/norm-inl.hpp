@@ -24,12 +24,12 @@ class GatedNorm {
     load_row(row_of(norm_.gate, token, head), dim_, gate.data(), padded_);
     const Vec mean = hn::Div(dot(x, x, padded_), splat(static_cast<float>(dim_)));
     const Vec scale = hn::Div(splat(1), hn::Sqrt(hn::Add(mean, splat(norm_.epsilon))));
-    const bool use_silu = norm_.activation == ops::GateActivation::kSilu;
+    norm_.activation == ops::GateActivation::kSilu ? activate<silu>(gate.data(), padded_)
+                                                   : activate<sigmoid>(gate.data(), padded_);
     for (int i = 0; i < padded_; i += kLanes) {
       const Vec value = load(x + i);
-      const Vec z = load(gate.data() + i);
       const Vec normed = hn::Mul(hn::Mul(value, scale), load(weight_.data() + i));
-      const Vec gated = hn::Mul(normed, use_silu ? silu(z) : sigmoid(z));
+      const Vec gated = hn::Mul(normed, load(gate.data() + i));
       store(hn::IfThenZeroElse(hn::Eq(value, zero()), gated), x + i);
     }
   }

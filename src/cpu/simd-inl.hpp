@@ -179,10 +179,10 @@ HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2
 
 /// Rows of one head lie too far apart for the hardware to foresee.
 HWY_INLINE void prefetch_row(Elements row, int count) {
-  const std::int64_t bytes = count * row.element_bytes();
-  for (std::int64_t at = 0; at < bytes; at += kCacheLineBytes) {
-    prefetch(static_cast<const std::byte*>(row.data) + at);
-  }
+  const auto* start = static_cast<const std::byte*>(row.data);
+  const std::int64_t last = count * row.element_bytes() - 1;
+  for (std::int64_t at = 0; at < last; at += kCacheLineBytes) prefetch(start + at);
+  prefetch(start + last);  // an unaligned row reaches into one more line
 }
 
 /// Rows of floats in a thread's workspace.

@@ -17,12 +17,14 @@ HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
 namespace {
 
-template <Vec (*Function)(Vec)>
+template <Vec (*kFunction)(Vec, Vec)>
 float evaluate(float x) {
-  return hn::GetLane(Function(splat(x)));
+  std::array<float, kLanes> lanes{x};
+  activate<kFunction>(lanes.data(), 1);
+  return lanes[0];
 }
 
-float vector_exp(float x) { return evaluate<exp>(x); }
+float vector_exp(float x) { return hn::GetLane(exp(splat(x))); }
 float vector_softplus(float x) { return evaluate<softplus>(x); }
 float vector_sigmoid(float x) { return evaluate<sigmoid>(x); }
 float vector_silu(float x) { return evaluate<silu>(x); }
