@@ -86,15 +86,15 @@ void require_supported(const Gpu& gpu, std::string_view name) {
 Access choose_conv(const ConvCall& call, KernelLog& log) {
   const char* refusal = width_declines(call.conv);
   if (refusal == nullptr) refusal = vectors_decline({call.input, call.output}, call.dim);
-  if (accepts(log, "cuda_conv_vector", refusal)) return Access::kVector;
-  log.ran("cuda_conv_general");
+  if (accepts(log, "cuda.conv_vector", refusal)) return Access::kVector;
+  log.ran("cuda.conv_general");
   return Access::kScalar;
 }
 
 Access choose_norm(const NormCall& call, KernelLog& log) {
   const char* refusal = vectors_decline({call.input, call.output, call.norm.gate}, call.dim);
-  if (accepts(log, "cuda_norm_vector", refusal)) return Access::kVector;
-  log.ran("cuda_norm_general");
+  if (accepts(log, "cuda.norm_vector", refusal)) return Access::kVector;
+  log.ran("cuda.norm_general");
   return Access::kScalar;
 }
 
@@ -102,10 +102,10 @@ RuleRoute choose_rule(const Gpu& gpu, const DeltaRuleCall& call, const char* chu
                       KernelLog& log) {
   const char* useless = chunks_are_useless(call.sequences);
   const char* refusal = useless != nullptr ? useless : chunked_refusal;
-  if (refusal != nullptr) log.declined("cuda_chunked", refusal);
+  if (refusal != nullptr) log.declined("cuda.chunked", refusal);
   const bool chunked = refusal == nullptr;
-  if (!accepts(log, "cuda_recurrent", registers_decline(call))) {
-    log.ran("cuda_recurrent_general");
+  if (!accepts(log, "cuda.recurrent", registers_decline(call))) {
+    log.ran("cuda.recurrent_general");
     return {RecurrentKernel::kGeneral, chunked};
   }
   const bool split = should_split_heads(gpu, call);
@@ -116,12 +116,12 @@ std::optional<MixerRoute> choose_mixer(const Gpu& gpu, const MixerCall& call,
                                        const char* chunked_refusal, KernelLog& log) {
   const char* useless = chunks_are_useless(call.rule.sequences);
   const char* no_chunks = useless != nullptr ? useless : chunked_refusal;
-  if (no_chunks != nullptr) log.declined("cuda_chunked_mixer", no_chunks);
+  if (no_chunks != nullptr) log.declined("cuda.chunked_mixer", no_chunks);
   // Composed, long sequences may still reach the chunked delta rule.
   if (useless == nullptr && chunked_refusal != nullptr) return std::nullopt;
   const char* refusal = registers_decline(call.rule);
   if (refusal == nullptr) refusal = width_declines(call.q_conv);
-  if (!accepts(log, "cuda_recurrent_mixer", refusal)) return std::nullopt;
+  if (!accepts(log, "cuda.recurrent_mixer", refusal)) return std::nullopt;
   return MixerRoute{cluster_blocks(gpu, call.rule), no_chunks == nullptr};
 }
 

@@ -86,12 +86,12 @@ TEST_F(ChoiceTest, OldGpuIsRefusedByName) {
 TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
   DeltaRuleCall call = prefill();
   EXPECT_TRUE(route(call).chunked);
-  EXPECT_THAT(logged(), ElementsAre("cuda_recurrent"));
+  EXPECT_THAT(logged(), ElementsAre("cuda.recurrent"));
 
   call.sequences.speculation = true;
   EXPECT_FALSE(route(call).chunked);
   EXPECT_THAT(logged(),
-              ElementsAre("cuda_chunked: every sequence is speculative", "cuda_recurrent"));
+              ElementsAre("cuda.chunked: every sequence is speculative", "cuda.recurrent"));
 
   const std::uint8_t mask = 1;
   call.sequences.speculative = &mask;
@@ -99,12 +99,12 @@ TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
 
   call.sequences.max_length = kMaxSteppedLength;
   EXPECT_FALSE(route(call).chunked);
-  EXPECT_THAT(logged(), ElementsAre("cuda_chunked: every sequence is short", "cuda_recurrent"));
+  EXPECT_THAT(logged(), ElementsAre("cuda.chunked: every sequence is short", "cuda.recurrent"));
 }
 
 TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
   EXPECT_FALSE(route(prefill(), "a reason").chunked);
-  EXPECT_THAT(logged(), ElementsAre("cuda_chunked: a reason", "cuda_recurrent"));
+  EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent"));
 }
 
 TEST_F(ChoiceTest, SmallBatchesSplitHeadsIfKeysAreContiguous) {
@@ -120,7 +120,7 @@ TEST_F(ChoiceTest, GeneralKernelTakesOtherSizesAndLayouts) {
     DeltaRuleCall call = prefill();
     change(call);
     EXPECT_EQ(route(call).recurrent, RecurrentKernel::kGeneral);
-    EXPECT_THAT(logged(), ElementsAre(HasSubstr(reason), "cuda_recurrent_general"));
+    EXPECT_THAT(logged(), ElementsAre(HasSubstr(reason), "cuda.recurrent_general"));
     EXPECT_FALSE(route(mixer(call)));
   };
   expect_general("head size", [](DeltaRuleCall& call) { call.key_dim = 64; });
@@ -134,14 +134,14 @@ TEST_F(ChoiceTest, GeneralKernelTakesOtherSizesAndLayouts) {
 TEST_F(ChoiceTest, MixerIsComposedIfEitherFusedKernelDeclines) {
   EXPECT_TRUE(route(mixer(prefill())).value_or(MixerRoute{}).chunked);
   EXPECT_FALSE(route(mixer(prefill()), "a reason"));
-  EXPECT_THAT(logged(), ElementsAre("cuda_chunked_mixer: a reason"));
+  EXPECT_THAT(logged(), ElementsAre("cuda.chunked_mixer: a reason"));
   EXPECT_FALSE(route(mixer(prefill(), 5)));
-  EXPECT_THAT(logged(), ElementsAre("cuda_recurrent_mixer: the filter is wider than 4"));
+  EXPECT_THAT(logged(), ElementsAre("cuda.recurrent_mixer: the filter is wider than 4"));
 }
 
 TEST_F(ChoiceTest, DecodeMixerIsFusedWhateverChunksSay) {
   EXPECT_FALSE(route(mixer(decode(8)), "a reason").value_or(MixerRoute{.chunked = true}).chunked);
-  EXPECT_THAT(logged(), ElementsAre(HasSubstr("short"), "cuda_recurrent_mixer"));
+  EXPECT_THAT(logged(), ElementsAre(HasSubstr("short"), "cuda.recurrent_mixer"));
 }
 
 TEST_F(ChoiceTest, OnlyHopperClustersTheHeadsOfAKey) {
@@ -166,7 +166,7 @@ TEST_F(ChoiceTest, ConvolutionNeedsAlignedRowsAndANarrowFilterForVectors) {
   call.conv.width = 2;
   call.output.token_stride += 4;
   EXPECT_EQ(choose_conv(call, fresh_log()), Access::kScalar);
-  EXPECT_THAT(logged(), ElementsAre(HasSubstr("16-byte"), "cuda_conv_general"));
+  EXPECT_THAT(logged(), ElementsAre(HasSubstr("16-byte"), "cuda.conv_general"));
 }
 
 TEST_F(ChoiceTest, NormNeedsWholeAlignedVectors) {

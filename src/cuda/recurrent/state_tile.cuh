@@ -54,7 +54,7 @@ class StateTile {
 
   using Line = std::conditional_t<kWide, float4, uint2>;  // one side of a square, as stored
   struct Raw {
-    Line lines[kSquares][kSide] = {};
+    Line lines[kSquares][kSide];
   };
 
   /// Neighbouring lanes follow the pool's contiguous axis.
@@ -66,15 +66,16 @@ class StateTile {
     key_lane_ = kKeysLast ? lane % kKeyLanes : lane / kValueLanes;
   }
 
+  /// A fresh sequence loads too: behind a branch, the loads would be issued late.
   __device__ Raw load(const PoolBytes& pool, const Sequence& sequence, int head) const {
     Raw raw;
-    if (sequence.fresh) return raw;
     visit(pool, sequence.resume_slot, head,
           [&](int square, int line, const Line* from) { raw.lines[square][line] = __ldcs(from); });
     return raw;
   }
 
-  __device__ void resume(const PoolBytes& pool, const Raw& raw) {
+  __device__ void resume(const PoolBytes& pool, const Sequence& sequence, Raw raw) {
+    if (sequence.fresh) raw = {};
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       for_entries([&](int line, int index) {

@@ -62,7 +62,7 @@ __device__ void step_through(const RecurrentParams& params, const Share& share,
   float factor = feed.stage(inputs, tokens[0]);
   __syncthreads();
   if (syncs) arrive_in_cluster();
-  state.resume(params.pool, raw_state);
+  state.resume(params.pool, sequence, raw_state);
   if (syncs) wait_for_cluster();
 
   for (int t = 0;; ++t) {
