@@ -79,7 +79,7 @@ class CudaBackend final : public Backend {
 
   void delta_rule(Step& step, const DeltaRuleCall& call) override {
     const DeviceGuard guard(index_);
-    const RuleRoute route = choose_rule(gpu(), call, chunked_declines(gpu(), call), step.log);
+    const RuleRoute route = choose_rule(call, chunked_declines(gpu(), call), step.log);
     if (route.recurrent == RecurrentKernel::kGeneral) {
       run_general_recurrent(step, gpu(), call, route);
     } else {

@@ -61,12 +61,6 @@ const char* chunks_are_useless(const Sequences& sequences) {
   return nullptr;
 }
 
-bool should_split_heads(const Gpu& gpu, const DeltaRuleCall& call) {
-  // A share of a head in [key, value] order would be too narrow for whole memory sectors.
-  const std::int64_t heads = std::int64_t{call.sequences.count} * call.value_heads;
-  return call.state.key_stride == 1 && heads < gpu.multiprocessors;
-}
-
 int cluster_blocks(const Gpu& gpu, const DeltaRuleCall& call) {
   const int heads = call.value_heads / call.key_heads;
   int blocks = gpu.hopper() ? kMaxClusterBlocks : 1;
@@ -98,18 +92,16 @@ Access choose_norm(const NormCall& call, KernelLog& log) {
   return Access::kScalar;
 }
 
-RuleRoute choose_rule(const Gpu& gpu, const DeltaRuleCall& call, const char* chunked_refusal,
-                      KernelLog& log) {
+RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, KernelLog& log) {
   const char* useless = chunks_are_useless(call.sequences);
   const char* refusal = useless != nullptr ? useless : chunked_refusal;
   if (refusal != nullptr) log.declined("cuda.chunked", refusal);
   const bool chunked = refusal == nullptr;
-  if (!accepts(log, "cuda.recurrent", registers_decline(call))) {
-    log.ran("cuda.recurrent_general");
-    return {RecurrentKernel::kGeneral, chunked};
+  if (accepts(log, "cuda.recurrent", registers_decline(call))) {
+    return {RecurrentKernel::kTuned, chunked};
   }
-  const bool split = should_split_heads(gpu, call);
-  return {split ? RecurrentKernel::kSplitHead : RecurrentKernel::kWholeHead, chunked};
+  log.ran("cuda.recurrent_general");
+  return {RecurrentKernel::kGeneral, chunked};
 }
 
 std::optional<MixerRoute> choose_mixer(const Gpu& gpu, const MixerCall& call,

@@ -29,8 +29,7 @@ Access choose_conv(const ConvCall& call, KernelLog& log);
 Access choose_norm(const NormCall& call, KernelLog& log);
 
 enum class RecurrentKernel : std::uint8_t {
-  kSplitHead,  // several blocks per head, to spread a small batch over the GPU
-  kWholeHead,
+  kTuned,
   kGeneral,  // any size and alignment
 };
 
@@ -40,8 +39,7 @@ struct RuleRoute {
 };
 
 /// `chunked_refusal` is what `chunked_declines` says of the call.
-RuleRoute choose_rule(const Gpu& gpu, const DeltaRuleCall& call, const char* chunked_refusal,
-                      KernelLog& log);
+RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, KernelLog& log);
 
 struct MixerRoute {
   /// The value heads of a key head share its convolution history. This many blocks, in one cluster,

@@ -15,7 +15,6 @@ namespace attnkit::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kTileRows = 32;
 constexpr int kRowsInFlight = 4;
 
 template <class Io>
@@ -23,6 +22,11 @@ constexpr int kWidthFor = std::is_same_v<Io, Scalar> ? kMaxConvWidth : kTunedCon
 
 ATTNKIT_HOST_DEVICE int channel_blocks(const ConvCall& call, int channels_per_thread) {
   return ceil_div(call.heads * call.dim, kThreads * channels_per_thread);
+}
+
+// Tall tiles reload less, but a thread meets the sequences of its tile one after the other.
+ATTNKIT_HOST_DEVICE int tile_rows(const Sequences& sequences) {
+  return sequences.max_length <= kMaxSteppedLength ? 4 : 32;
 }
 
 // A thread's channels, from `first` on, and where they lie in row 0 of the input and output.
@@ -69,7 +73,7 @@ __global__ void __launch_bounds__(kThreads) conv_starts(const __grid_constant__ 
       window.store_history(conv, sequence, token, channel.first);
     }
     // Of a plain sequence's later tokens, only those that stay in the history matter here.
-    if (++token == past && !sequence.speculative) token = max(token, sequence.length - past);
+    if (++token >= past && !sequence.speculative) token = max(token, sequence.length - past);
     if (token < sequence.length) raw = load(token);
   }
 }
@@ -133,8 +137,8 @@ template <class Io>
 __global__ void __launch_bounds__(kThreads, 4) conv_tiles(const __grid_constant__ ConvCall call) {
   const Sequences& sequences = call.sequences;
   const Channels channels(call, Io::kLength);
-  int row = blockIdx.x / channel_blocks(call, Io::kLength) * kTileRows;
-  const int tile_end = min(row + kTileRows, sequences.rows);
+  int row = blockIdx.x / channel_blocks(call, Io::kLength) * tile_rows(sequences);
+  const int tile_end = min(row + tile_rows(sequences), sequences.rows);
   wait_for_earlier_kernels();
   if (channels.first >= call.heads * call.dim) return;
 
@@ -161,15 +165,17 @@ __global__ void __launch_bounds__(kThreads, 4) conv_tiles(const __grid_constant_
 }  // namespace
 
 void load_conv_kernels() {
-  for_each_access([]<class Io>(Io) { load(conv_starts<kWidthFor<Io>>, conv_tiles<Io>); });
+  for_each_access([]<class Io>(Io) {
+    load(conv_starts<kWidthFor<Io>>);
+    load(conv_tiles<Io>);
+  });
 }
 
 void run_conv(const Step& step, const Gpu& gpu, const ConvCall& call, Access access) {
   const auto run = [&]<class Io>(Io) {
-    const std::int64_t tiles = ceil_div(call.sequences.rows, kTileRows);
+    const std::int64_t tiles = ceil_div(call.sequences.rows, tile_rows(call.sequences));
     const std::int64_t sequences = call.sequences.count;
     launch(step, gpu, conv_tiles<Io>, {tiles * channel_blocks(call, Io::kLength), kThreads}, call);
-    if (call.conv.width == 1) return;  // there is no history
     launch(step, gpu, conv_starts<kWidthFor<Io>>, {sequences * channel_blocks(call, 1), kThreads},
            call);
   };

@@ -19,8 +19,13 @@ class alignas(16) ConvWindow {
 
   __device__ void load_filter(const ConvPart& conv, int channel) {
     const float* weights = conv.weight + std::int64_t{channel} * conv.width;
+    if (kWidth == 4 && conv.width == 4 &&
+        reinterpret_cast<std::uintptr_t>(conv.weight) % sizeof(float4) == 0) {
+      *reinterpret_cast<float4*>(taps_) = *reinterpret_cast<const float4*>(weights);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) taps_[i] = i >= unused(conv) ? weights[i - unused(conv)] : 0;
+      for (int i = 0; i < kWidth; ++i) taps_[i] = i >= unused(conv) ? weights[i - unused(conv)] : 0;
+    }
     bias_ = conv.bias != nullptr ? conv.bias[channel] : 0;
   }
 
@@ -53,7 +58,7 @@ class alignas(16) ConvWindow {
     sum = fmaf(taps_[kPast], input, sum);
 #pragma unroll
     for (int i = 0; i < kPast; ++i) past_[i] = i + 1 < kPast ? past_[i + 1] : input;
-    return conv.silu ? silu(sum) : sum;
+    return silu_if(conv.silu, sum);
   }
 
   /// Stores the inputs up to the sequence's token `token`: from row 0, or for a speculative
@@ -65,8 +70,8 @@ class alignas(16) ConvWindow {
     const std::int64_t first = pool.offset(sequence.slot, row - unused(conv), channel);
 #pragma unroll
     for (int i = 0; i < kPast; ++i) {
-      if (i >= unused(conv))
-        store_float(pool.data, pool.dtype, first + i * pool.row_stride, past_[i]);
+      if (row + i < unused(conv)) continue;
+      store_float(pool.data, pool.dtype, first + i * pool.row_stride, past_[i]);
     }
   }
 

@@ -1,13 +1,48 @@
 // The scalar functions of the delta-rule layers, to fp32 accuracy.
 #pragma once
 
+#include <cmath>
+#include <numbers>
+
 #include "core/calls.hpp"
+#include "cuda/ptx/approximate.cuh"
 
 namespace attnkit::cuda {
 
-__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+// The math library's functions branch, and take several times as long as these.
 
-__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+__device__ __forceinline__ float quick_exp(float x) {
+  return ptx::exp2(std::numbers::log2e_v<float> * x);
+}
+
+__device__ __forceinline__ float sigmoid(float x) { return ptx::reciprocal(1 + quick_exp(-x)); }
+
+/// max(x, 0) + log(1 + y) with y = exp(-|x|). The logarithm is the series of 2 atanh(y / (2 + y)),
+/// which keeps its relative accuracy however small y is.
+__device__ __forceinline__ float softplus(float x) {
+  constexpr int kLastPower = 13;  // the ratio is at most 1/3
+  const float y = quick_exp(-fabsf(x));
+  const float ratio = y * ptx::reciprocal(2 + y);
+  float series = 2.0F / kLastPower;
+#pragma unroll
+  for (int power = kLastPower - 2; power > 0; power -= 2) {
+    series = fmaf(series, ratio * ratio, 2.0F / power);
+  }
+  return fmaf(series, ratio, fmaxf(x, 0));
+}
+
+/// exp(x) for x <= 0. The error of a slow decay compounds over many tokens, so near 0 a Taylor
+/// series replaces the instruction, which may be two ulps off.
+__device__ __forceinline__ float decay_factor(float x) {
+  const float series =
+      1 + x * (1 + x * (0.5F + x * (1.0F / 6 + x * (1.0F / 24 + x * (1.0F / 120)))));
+  return x > -0.125F ? series : quick_exp(x);
+}
+
+/// Without a branch, so that the compiler can interleave neighbouring channels.
+__device__ __forceinline__ float silu_if(bool applies, float x) {
+  return x * sigmoid(applies ? x : INFINITY);
+}
 
 __device__ __forceinline__ float activate(float gate, ops::GateActivation activation) {
   return (activation == ops::GateActivation::kSilu ? gate : 1) * sigmoid(gate);
@@ -22,7 +57,7 @@ __device__ __forceinline__ float inverse_rms(float squares, int dim, float epsil
 
 /// What scales a query or key to unit length, given its sum of squares.
 __device__ __forceinline__ float inverse_length(float squares) {
-  return rsqrtf(squares + static_cast<float>(kL2NormEpsilon));
+  return ptx::reciprocal_sqrt(squares + static_cast<float>(kL2NormEpsilon));
 }
 
 __device__ __forceinline__ float write_strength(const DeltaRuleCall& call, float beta) {
@@ -41,16 +76,12 @@ struct ChannelGate {
   }
 
   __device__ float decay(const DeltaRuleCall& call, float input) const {
-    constexpr float kLinearFrom = 20;  // where softplus(x) equals x in fp32
     const float x = input + dt_bias;
-    float log_decay = x;
-    if (call.decay_gate == ops::DecayGate::kSoftplus) {
-      log_decay = -expf(a_log) * (x > kLinearFrom ? x : log1pf(expf(x)));
-    } else if (call.decay_gate == ops::DecayGate::kBounded) {
-      log_decay = call.lower_bound * sigmoid(expf(a_log) * x);
-    }
-    // The error of a slow decay compounds over many tokens, and expf may be two ulps off.
-    return log_decay > -0.5F ? 1 + expm1f(log_decay) : expf(log_decay);
+    if (call.decay_gate == ops::DecayGate::kIdentity) return decay_factor(x);
+    const float rate = quick_exp(a_log);
+    return decay_factor(call.decay_gate == ops::DecayGate::kSoftplus
+                            ? -rate * softplus(x)
+                            : call.lower_bound * sigmoid(rate * x));
   }
 };
 

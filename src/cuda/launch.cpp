@@ -7,9 +7,11 @@
 
 namespace attnkit::cuda {
 
-void load_kernel(const void* kernel) {
+void load_kernel(const void* kernel, int shared_bytes) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "give a kernel its shared memory");
 }
 
 void launch_kernel(const Step& step, const Gpu& gpu, const void* kernel, const Grid& grid,
@@ -23,6 +25,7 @@ void launch_kernel(const Step& step, const Gpu& gpu, const void* kernel, const G
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.blocks_y, grid.blocks_z),
                             .blockDim = dim3(grid.threads),
+                            .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                             .stream = static_cast<cudaStream_t>(step.stream),
                             .attrs = attributes.data()};
   if (gpu.hopper()) {

@@ -1,6 +1,8 @@
 // How threads meet: within a warp, within a cluster, and across launches.
 #pragma once
 
+#include <cstdint>
+
 namespace attnkit::cuda {
 
 constexpr int kWarpLanes = 32;
@@ -21,6 +23,12 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+/// The same, with `address` worked out while the earlier kernels still run. The compiler would put
+/// that off until after a wait that did not depend on it. It must not be zero.
+__device__ __forceinline__ void wait_for_earlier_kernels(std::uintptr_t address) {
+  if (address != 0) wait_for_earlier_kernels();
 }
 
 /// The two halves of a barrier over all threads of a cluster. It publishes no writes.

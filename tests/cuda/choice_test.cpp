@@ -49,7 +49,7 @@ MixerCall mixer(const DeltaRuleCall& rule, int width = 4) {
 class ChoiceTest : public testing::Test {
  protected:
   RuleRoute route(const DeltaRuleCall& call, const char* chunked_refusal = nullptr) {
-    return choose_rule(kH100, call, chunked_refusal, fresh_log());
+    return choose_rule(call, chunked_refusal, fresh_log());
   }
 
   std::optional<MixerRoute> route(const MixerCall& call, const char* chunked_refusal = nullptr) {
@@ -107,12 +107,13 @@ TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
   EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent"));
 }
 
-TEST_F(ChoiceTest, SmallBatchesSplitHeadsIfKeysAreContiguous) {
+TEST_F(ChoiceTest, TunedKernelTakesBothOrdersAndSixteenBitPools) {
   DeltaRuleCall call = decode(1);
-  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kSplitHead);
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kTuned);
   std::swap(call.state.key_stride, call.state.value_stride);
-  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kWholeHead);
-  EXPECT_EQ(route(decode(256)).recurrent, RecurrentKernel::kWholeHead);
+  call.state.dtype = DType::kBF16;
+  call.state.data = misaligned_by(8);
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kTuned);
 }
 
 TEST_F(ChoiceTest, GeneralKernelTakesOtherSizesAndLayouts) {

@@ -70,7 +70,7 @@ __device__ void step_through(const GeneralParams& params, const Share& share,
   __shared__ Shared shared;
   const DeltaRuleCall& call = params.call;
   const StatePool& pool = call.state;
-  const int member = share.first_member;
+  const int member = share.member;
   const int head = params.division.head(member);
   const int lane = threadIdx.x % kLanes;
   const bool spare = threadIdx.x / kLanes >= share.values;  // it only joins barriers and shuffles
@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kThreads)
   const int blocks_per_head = ceil_div(value_dim, kValues);
   const int member = blockIdx.x / blocks_per_head;
   const int first_value = blockIdx.x % blocks_per_head * kValues;
-  const Share share{member, 1, first_value, min(kValues, value_dim - first_value)};
+  const Share share{member, first_value, min(kValues, value_dim - first_value)};
+  wait_for_earlier_kernels();
   serve_sequence(params.call.sequences, params.division, share,
                  [&](const Sequence& sequence) { step_through(params, share, sequence); });
 }

@@ -32,9 +32,11 @@ class HeadRows {
         dtype_(rows.dtype) {}
 
   __device__ DType dtype() const { return dtype_; }
+  __device__ std::uint64_t token_stride() const { return token_stride_; }
 
-  __device__ Bits load(unsigned row, unsigned member, unsigned channel) const {
-    return load_bits(address(row, member, channel), dtype_, 0);
+  __device__ char* address(unsigned row, unsigned member, unsigned channel) const {
+    return data_ + row * token_stride_ + key_head() * key_head_stride_ + member * member_stride_ +
+           channel * channel_stride_;
   }
 
   __device__ void store(unsigned row, unsigned member, unsigned channel, float value) const {
@@ -42,17 +44,36 @@ class HeadRows {
   }
 
  private:
-  __device__ char* address(unsigned row, unsigned member, unsigned channel) const {
-    return data_ + row * token_stride_ + key_head() * key_head_stride_ + member * member_stride_ +
-           channel * channel_stride_;
-  }
-
   char* data_ = nullptr;
   std::uint64_t token_stride_ = 0;
   std::uint64_t key_head_stride_ = 0;
   std::uint64_t member_stride_ = 0;
   std::uint32_t channel_stride_ = 0;
   DType dtype_ = DType::kF32;
+};
+
+/// One element of a HeadRows, which moves from row to row.
+class Cursor {
+ public:
+  __device__ Cursor(const HeadRows& rows, unsigned member, unsigned channel)
+      : address_(rows.address(0, member, channel)),
+        stride_(rows.token_stride()),
+        dtype_(rows.dtype()) {}
+
+  __device__ std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(address_); }
+  __device__ DType dtype() const { return dtype_; }
+
+  __device__ void advance(unsigned rows) {
+    address_ += rows * stride_;
+    __builtin_assume(__isGlobal(address_));
+  }
+  __device__ Bits load() const { return load_bits(address_, dtype_, 0); }
+  __device__ void store(float value) const { store_float(address_, dtype_, 0, value); }
+
+ private:
+  char* address_;
+  std::uint64_t stride_;
+  DType dtype_;
 };
 
 struct Division {
@@ -72,8 +93,7 @@ struct Division {
 
 /// A block's part of its sequence and key head.
 struct Share {
-  int first_member;
-  int members;
+  int member;
   int first_value;
   int values;
 };
@@ -98,11 +118,8 @@ __device__ __forceinline__ void zero_rows(const HeadRows& output, const Share& s
 #pragma unroll 1
   for (int row = begin + threadIdx.x / kWarpLanes * stride; row < end; row += warps * stride) {
 #pragma unroll 1
-    for (int member = 0; member < share.members; ++member) {
-#pragma unroll 1
-      for (int value = threadIdx.x % kWarpLanes; value < share.values; value += kWarpLanes) {
-        output.store(row, share.first_member + member, share.first_value + value, 0);
-      }
+    for (int value = threadIdx.x % kWarpLanes; value < share.values; value += kWarpLanes) {
+      output.store(row, share.member, share.first_value + value, 0);
     }
   }
 }
@@ -112,7 +129,6 @@ __device__ __forceinline__ void zero_rows(const HeadRows& output, const Share& s
 template <class Body>
 __device__ __forceinline__ void serve_sequence(const Sequences& sequences, const Division& division,
                                                const Share& share, const Body& step_through) {
-  wait_for_earlier_kernels();
   if (sequences.count > 0) {
     const Sequence sequence = sequences.at(division.sequence());
     if (sequence.padding) {

@@ -1,6 +1,8 @@
 // A thread's part of a 128 x 128 recurrent state, in registers.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
@@ -17,11 +19,15 @@ constexpr int kRecurrentThreads = 2 * kTunedHeadDim;
 
 /// One token of one head, in shared memory. q and k are not yet normalised.
 struct alignas(16) Token {
+  static constexpr int kWarpsPerHead = kTunedHeadDim / kWarpLanes;
+
   float q[kTunedHeadDim];
   float k[kTunedHeadDim];
   float v[kTunedHeadDim];
   float decay[kTunedHeadDim];
-  float beta[kTunedHeadDim];  // the same in every entry
+  float q_squares[kWarpsPerHead];  // summed over each warp's channels
+  float k_squares[kWarpsPerHead];
+  float beta;
 };
 
 /// A state pool in bytes. A line is a run along its contiguous axis.
@@ -51,53 +57,73 @@ class StateTile {
   static constexpr int kKeyLanes = kTunedHeadDim / (kSide * kSquares);
   static constexpr int kValueLanes = kWarpLanes / kKeyLanes;
   static constexpr int kValuesPerBlock = kRecurrentThreads / kKeyLanes * kSide;
+  static constexpr int kBlocksPerHead = kTunedHeadDim / kValuesPerBlock;
+  /// How many blocks' registers should fit on a multiprocessor.
+  static constexpr int kResidentBlocks = 4 - kSquares / 2;
 
   using Line = std::conditional_t<kWide, float4, uint2>;  // one side of a square, as stored
-  struct Raw {
-    Line lines[kSquares][kSide];
-  };
+  /// The dynamic shared memory that a block needs.
+  static constexpr int kSharedBytes = kRecurrentThreads * kSquares * kSide * sizeof(Line);
 
   /// Neighbouring lanes follow the pool's contiguous axis.
-  __device__ explicit StateTile(int first_value) {
+  __device__ StateTile(const PoolBytes& pool, unsigned head, int first_value) : pool_(pool) {
     const int lane = threadIdx.x % kWarpLanes;
     const int warp = threadIdx.x / kWarpLanes;
     const int value_lane = kKeysLast ? lane / kKeyLanes : lane % kValueLanes;
     value_ = first_value + (warp * kValueLanes + value_lane) * kSide;
     key_lane_ = kKeysLast ? lane % kKeyLanes : lane / kValueLanes;
+    const unsigned value_stride = kKeysLast ? pool.line_stride : kElementBytes;
+    first_line_ =
+        pool.data + head * pool.head_stride + (value_ * value_stride + first_key(0) * key_stride());
   }
 
-  /// A fresh sequence loads too: behind a branch, the loads would be issued late.
-  __device__ Raw load(const PoolBytes& pool, const Sequence& sequence, int head) const {
-    Raw raw;
-    visit(pool, sequence.resume_slot, head,
-          [&](int square, int line, const Line* from) { raw.lines[square][line] = __ldcs(from); });
-    return raw;
+  __device__ std::uintptr_t address() const {
+    return reinterpret_cast<std::uintptr_t>(first_line_);
   }
 
-  __device__ void resume(const PoolBytes& pool, const Sequence& sequence, Raw raw) {
-    if (sequence.fresh) raw = {};
+  /// Whether `read` gives this thread an entry, and which.
+  __device__ bool has_output() const { return key_lane_ < kSide; }
+  __device__ int output_value() const { return value_ + key_lane_; }
+
+  /// Starts to copy the tile to shared memory. Loads into registers would share a scoreboard with
+  /// the token's, which could then not be staged in the meantime.
+  __device__ void fetch(int slot) const {
+    visit(slot, [&](int square, int line, const Line* from) {
+      __pipeline_memcpy_async(fetched(square, line), from, sizeof(Line));
+    });
+    __pipeline_commit();
+  }
+
+  /// Takes up what was fetched.
+  __device__ void resume() {
+    __pipeline_wait_prior(0);
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       for_entries([&](int line, int index) {
-        const Line& from = raw.lines[square][line];
+        const Line from = *fetched(square, line);
         if constexpr (kWide) {
           const float entries[] = {from.x, from.y, from.z, from.w};
           stored(square, line, index) = entries[index];
         } else {
           stored(square, line, index) =
-              widen_half(index < 2 ? from.x : from.y, index % 2, pool.dtype);
+              widen_half(index < 2 ? from.x : from.y, index % 2, pool_.dtype);
         }
       });
     }
   }
 
-  __device__ void store(const PoolBytes& pool, int slot, int head) {
-    visit(pool, slot, head, [&](int square, int line, Line* to) {
+  __device__ void clear() {
+#pragma unroll
+    for (auto& square : state_) for_entries([&](int value, int key) { square[value][key] = 0; });
+  }
+
+  __device__ void store(int slot) {
+    visit(slot, [&](int square, int line, Line* to) {
       const auto s = [&](int index) { return stored(square, line, index); };
       if constexpr (kWide) {
-        __stcs(to, {s(0), s(1), s(2), s(3)});
+        __stwb(to, {s(0), s(1), s(2), s(3)});
       } else {
-        __stcs(to, {narrow_pair(s(0), s(1), pool.dtype), narrow_pair(s(2), s(3), pool.dtype)});
+        __stwb(to, {narrow_pair(s(0), s(1), pool_.dtype), narrow_pair(s(2), s(3), pool_.dtype)});
       }
     });
   }
@@ -109,12 +135,13 @@ class StateTile {
       const Quad decay = quad(token.decay, first_key(square));
       for_entries([&](int value, int key) { state_[square][value][key] *= decay.at[key]; });
     }
-    Quad write;
-    const float k_scale = multiply(token.k, write);
+    const float k_scale = unit_scale(token.k_squares);
+    Quad write = multiply(token.k);
     const Quad v = quad(token.v, value_);
 #pragma unroll
     for (int value = 0; value < kSide; ++value) {
-      write.at[value] = token.beta[0] * k_scale * fmaf(-k_scale, write.at[value], v.at[value]);
+      const float recalled = sum_lanes(write.at[value], kKeyLanes, kSpacing);
+      write.at[value] = token.beta * k_scale * fmaf(-k_scale, recalled, v.at[value]);
     }
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
@@ -125,18 +152,18 @@ class StateTile {
     }
   }
 
-  /// Calls `emit(value, o)` in one thread for each entry of o = S q.
-  template <class Emit>
-  __device__ void read(const Token& token, const Emit& emit) const {
-    Quad o;
-    const float q_scale = multiply(token.q, o) * rsqrtf(kTunedHeadDim);
-    float mine = o.at[0];
-#pragma unroll
-    for (int value = 1; value < kSide; ++value) mine = key_lane_ == value ? o.at[value] : mine;
-    if (key_lane_ < kSide) emit(value_ + key_lane_, mine * q_scale);
+  /// An entry of o = S q.
+  __device__ float read(const Token& token) const {
+    const float q_scale = unit_scale(token.q_squares) * rsqrtf(kTunedHeadDim);
+    const Quad part = multiply(token.q);
+    // The first two steps also deal the four sums out to four lanes, which saves shuffles.
+    const float low = add_across(part.at[0], part.at[1], 1);
+    const float high = add_across(part.at[2], part.at[3], 1);
+    return q_scale * sum_lanes(add_across(low, high, 2), kKeyLanes / kSide, kSide * kSpacing);
   }
 
  private:
+  static constexpr unsigned kElementBytes = sizeof(Line) / kSide;
   static constexpr int kSpacing = kKeysLast ? 1 : kValueLanes;  // of lanes that share values
 
   struct alignas(16) Quad {
@@ -153,7 +180,15 @@ class StateTile {
     for (int i = 0; i < kSide * kSide; ++i) body(i / kSide, i % kSide);
   }
 
+  __device__ unsigned key_stride() const { return kKeysLast ? kElementBytes : pool_.line_stride; }
   __device__ int first_key(int square) const { return (square * kKeyLanes + key_lane_) * kSide; }
+
+  // Each thread reads only what it copied itself.
+  static __device__ Line* fetched(int square, int line) {
+    extern __shared__ float4 fetched_lines[];
+    return reinterpret_cast<Line*>(fetched_lines) + (square * kSide + line) * kRecurrentThreads +
+           threadIdx.x;
+  }
 
   __device__ float& stored(int square, int line, int index) {
     return kKeysLast ? state_[square][line][index] : state_[square][index][line];
@@ -161,40 +196,48 @@ class StateTile {
 
   // Calls `body(square, line, address)` for each of the thread's lines in the pool.
   template <class Body>
-  __device__ void visit(const PoolBytes& pool, unsigned slot, unsigned head,
-                        const Body& body) const {
-    constexpr unsigned kElementBytes = sizeof(Line) / kSide;
-    const unsigned value_stride = kKeysLast ? pool.line_stride : kElementBytes;
-    const unsigned key_stride = kKeysLast ? kElementBytes : pool.line_stride;
-    char* line_start = pool.data + slot * pool.slot_stride + head * pool.head_stride +
-                       (value_ * value_stride + first_key(0) * key_stride);
+  __device__ void visit(unsigned slot, const Body& body) const {
+    char* line_start = first_line_ + slot * pool_.slot_stride;
 #pragma unroll
-    for (int line = 0; line < kSide; ++line, line_start += pool.line_stride) {
+    for (int line = 0; line < kSide; ++line, line_start += pool_.line_stride) {
       char* address = line_start;
 #pragma unroll
-      for (int square = 0; square < kSquares; ++square, address += kKeyLanes * kSide * key_stride) {
+      for (int square = 0; square < kSquares;
+           ++square, address += kKeyLanes * kSide * key_stride()) {
         body(square, line, reinterpret_cast<Line*>(address));
       }
     }
   }
 
-  // Sets `product` to this thread's entries of S x, and returns what scales x to unit length. The
-  // norm rides on the product's shuffles, which spares the block a reduction of its own.
-  __device__ float multiply(const float* x, Quad& product) const {
-    float squares = 0;
+  static __device__ float unit_scale(const float* squares) {
+    static_assert(Token::kWarpsPerHead == kSide);
+    const Quad parts = quad(squares, 0);
+    return inverse_length((parts.at[0] + parts.at[1]) + (parts.at[2] + parts.at[3]));
+  }
+
+  // This thread's terms of S x.
+  __device__ Quad multiply(const float* x) const {
+    Quad product;
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       const Quad part = quad(x, first_key(square));
       for_entries([&](int value, int key) {
         product.at[value] = fmaf(state_[square][value][key], part.at[key], product.at[value]);
-        if (value == 0) squares = fmaf(part.at[key], part.at[key], squares);
       });
     }
-#pragma unroll
-    for (float& entry : product.at) entry = sum_lanes(entry, kKeyLanes, kSpacing);
-    return inverse_length(sum_lanes(squares, kKeyLanes, kSpacing));
+    return product;
   }
 
+  // Of two key lanes that differ in `bit`, the lower gets the sum of their `first`, and the higher
+  // that of their `second`.
+  __device__ float add_across(float first, float second, int bit) const {
+    const bool higher = (key_lane_ & bit) != 0;
+    return (higher ? second : first) +
+           __shfl_xor_sync(~0U, higher ? first : second, bit * kSpacing);
+  }
+
+  const PoolBytes& pool_;
+  char* first_line_;                     // in slot 0
   float state_[kSquares][kSide][kSide];  // [square][value][key]
   int value_;                            // the first of this thread's
   int key_lane_;

@@ -38,67 +38,62 @@ class TokenFeed {
   using Window = ConvWindow<kTunedConvWidth>;
 
  public:
-  /// What a thread loads once per sequence.
-  struct Setup {
-    Window qk_window, v_window;
-    Window::History qk_history, v_history;
-  };
-
-  /// What it loads per token.
-  struct Inputs {
-    Bits q_or_k, v_or_decay, gate_or_beta;
-  };
-
-  __device__ TokenFeed(const FeedParams& params, int head, int member)
+  /// It starts at row 0, and touches no global memory yet.
+  __device__ TokenFeed(const FeedParams& params, int head, unsigned member)
       : call_(params.call),
-        rows_(params.halves[first_half() ? 0 : 1]),
         head_(head),
-        member_(member) {}
+        q_or_k_{{half(params).q_or_k, 0, channel()}},
+        v_or_decay_{{half(params).v_or_decay, member, channel()}},
+        gate_or_beta_{{half(params).gate_or_beta, member, channel()}} {}
 
-  __device__ Setup load_setup(const Sequence& sequence) {
-    Setup setup;
+  __device__ std::uintptr_t addresses() const {
+    return q_or_k_.cursor.address() | v_or_decay_.cursor.address() | gate_or_beta_.cursor.address();
+  }
+
+  /// Moves on by a number of rows, and loads that token.
+  __device__ void load(unsigned rows) {
+    q_or_k_.load(rows);
+    v_or_decay_.load(rows);
+    gate_or_beta_.load(rows);
+  }
+
+  /// Loads the weights and the history. Call it once, before the first `stage`.
+  __device__ void resume(const Sequence& sequence) {
     if (!first_half()) decay_gate_.load(call_.rule, head_, channel());
     if constexpr (kMixer) {
-      setup.qk_window.load_filter(qk_conv(), qk_channel());
-      setup.qk_history = Window::load_history(qk_conv(), sequence, qk_channel());
+      Window qk;
+      qk.load_filter(qk_conv(), qk_channel());
+      const Window::History qk_history = Window::load_history(qk_conv(), sequence, qk_channel());
       if (first_half()) {
-        setup.v_window.load_filter(call_.v_conv, v_channel());
-        setup.v_history = Window::load_history(call_.v_conv, sequence, v_channel());
         norm_weight_ = call_.norm.weight[channel()];
+        Window v;
+        v.load_filter(call_.v_conv, v_channel());
+        v.resume(call_.v_conv, Window::load_history(call_.v_conv, sequence, v_channel()));
+        v_window() = v;
       }
-    }
-    return setup;
-  }
-
-  __device__ Inputs load(int row) const {
-    return {rows_.q_or_k.load(row, 0, channel()), rows_.v_or_decay.load(row, member_, channel()),
-            rows_.gate_or_beta.load(row, member_, channel())};
-  }
-
-  /// Call it once, before the first `stage`.
-  __device__ void start(Setup setup) const {
-    if constexpr (kMixer) {
-      setup.qk_window.resume(qk_conv(), setup.qk_history);
-      qk_window() = setup.qk_window;
-      if (first_half()) {
-        setup.v_window.resume(call_.v_conv, setup.v_history);
-        v_window() = setup.v_window;
-      }
+      qk.resume(qk_conv(), qk_history);
+      qk_window() = qk;
     }
   }
 
-  /// In the first half of a mixer, returns the output norm's weight times its gate.
-  __device__ float stage(const Inputs& inputs, Token& token) const {
-    float q_or_k = widen(inputs.q_or_k, call_.rule.q.dtype);
-    const float v_or_decay = widen(inputs.v_or_decay, rows_.v_or_decay.dtype());
-    const float gate_or_beta = widen(inputs.gate_or_beta, rows_.gate_or_beta.dtype());
+  /// Writes the loaded token. In the first half of a mixer, returns the output norm's weight times
+  /// its gate.
+  __device__ float stage(Token& token) const {
+    float q_or_k = q_or_k_.value();
+    const float v_or_decay = v_or_decay_.value();
+    const float gate_or_beta = gate_or_beta_.value();
     if constexpr (kMixer) q_or_k = convolve(qk_window(), qk_conv(), q_or_k);
     (first_half() ? token.q : token.k)[channel()] = q_or_k;
+    const float squares = sum_lanes(q_or_k * q_or_k, kWarpLanes);
+    if (channel() % kWarpLanes == 0) {
+      (first_half() ? token.q_squares : token.k_squares)[channel() / kWarpLanes] = squares;
+    }
     if (first_half()) {
       token.v[channel()] = kMixer ? convolve(v_window(), call_.v_conv, v_or_decay) : v_or_decay;
       return norm_weight_ * activate(gate_or_beta, call_.norm.activation);
     }
-    token.beta[channel()] = write_strength(call_.rule, gate_or_beta);
+    const float beta = write_strength(call_.rule, gate_or_beta);
+    if (channel() == 0) token.beta = beta;
     token.decay[channel()] = decay_gate_.decay(call_.rule, v_or_decay);
     return 0;
   }
@@ -112,6 +107,21 @@ class TokenFeed {
   static __device__ bool first_half() { return threadIdx.x < kTunedHeadDim; }
 
  private:
+  struct Input {
+    Cursor cursor;
+    Bits bits = 0;
+
+    __device__ void load(unsigned rows) {
+      cursor.advance(rows);
+      bits = cursor.load();
+    }
+    __device__ float value() const { return widen(bits, cursor.dtype()); }
+  };
+
+  static __device__ const FeedParams::Half& half(const FeedParams& params) {
+    return params.halves[first_half() ? 0 : 1];
+  }
+
   // The state leaves no registers for the windows.
   static __device__ Window& window(int index) {
     __shared__ Window windows[3 * kTunedHeadDim];
@@ -124,15 +134,14 @@ class TokenFeed {
     return window.convolve(conv, round_to(input, conv.history.dtype));
   }
 
-  static __device__ int channel() { return threadIdx.x % kTunedHeadDim; }
+  static __device__ unsigned channel() { return threadIdx.x % kTunedHeadDim; }
   static __device__ int qk_channel() { return key_head() * kTunedHeadDim + channel(); }
   __device__ int v_channel() const { return head_ * kTunedHeadDim + channel(); }
   __device__ const ConvPart& qk_conv() const { return first_half() ? call_.q_conv : call_.k_conv; }
 
   const MixerCall& call_;
-  const FeedParams::Half& rows_;
   int head_;
-  int member_;
+  Input q_or_k_, v_or_decay_, gate_or_beta_;
   ChannelGate decay_gate_;
   float norm_weight_ = 0;
 };

@@ -18,9 +18,6 @@
 namespace attnkit::cuda {
 namespace {
 
-constexpr int kQuarterHead = 1;  // in squares per thread
-constexpr int kWholeHead = 4;
-
 struct RecurrentParams {
   FeedParams feed;
   Division division;
@@ -41,122 +38,138 @@ __device__ float normed(const float* o, float factor, float epsilon) {
   return normalize(o[threadIdx.x], scale * factor);
 }
 
+// With `syncs`, the blocks of a cluster all read the q and k history before one replaces it.
 template <class Tile, bool kMixer>
-__device__ void step_through(const RecurrentParams& params, const Share& share,
-                             const Sequence& sequence, int member) {
+__device__ void serve_head(const RecurrentParams& params, const Share& share, bool syncs) {
   __shared__ Token tokens[2];  // one is staged while slower warps still read the other
   __shared__ float outputs[kTunedHeadDim];
   const Division& division = params.division;
   const MixerCall& call = params.feed.call;
-  const int head = division.head(member);
-  const bool last_member = member + 1 == division.heads_per_key;
-  // Every block of the cluster has to read the q and k history before the last one replaces it.
-  const bool syncs = kMixer && params.clustered && member + 1 == share.first_member + share.members;
+  const Sequences& sequences = call.rule.sequences;
+  const int head = division.head(share.member);
 
-  Tile state(share.first_value);
-  const auto raw_state = state.load(params.pool, sequence, head);
-  TokenFeed<kMixer> feed(params.feed, head, member);
-  const auto setup = feed.load_setup(sequence);
-  auto inputs = feed.load(sequence.begin);
-  feed.start(setup);
-  float factor = feed.stage(inputs, tokens[0]);
-  __syncthreads();
-  if (syncs) arrive_in_cluster();
-  state.resume(params.pool, sequence, raw_state);
-  if (syncs) wait_for_cluster();
+  TokenFeed<kMixer> feed(params.feed, head, share.member);
+  Tile state(params.pool, head, share.first_value);
+  Cursor output(division.output, share.member, kMixer ? threadIdx.x : state.output_value());
+  wait_for_earlier_kernels(feed.addresses() | state.address() | output.address());
 
-  for (int t = 0;; ++t) {
-    const bool last = t + 1 == sequence.length;
-    const int row = sequence.begin + t;
-    const int slot = slot_after(call.rule.sequences, division, sequence, t);
-    const auto write = [&](unsigned value, float y) {
-      division.output.store(row, member, value, y);
-    };
-    if (!last) inputs = feed.load(row + 1);
-    state.update(tokens[t % 2]);
-    if (slot >= 0) state.store(params.pool, slot, head);
-    if constexpr (kMixer) {
-      state.read(tokens[t % 2], [&](int value, float o) { outputs[value] = o; });
+  serve_sequence(sequences, division, share, [&](const Sequence& sequence) {
+    // A fresh sequence fetches too: the compiler would move a branch behind the token's loads.
+    state.fetch(sequence.resume_slot);
+    feed.load(sequence.begin);
+    feed.resume(sequence);
+    output.advance(sequence.begin);
+
+    for (int t = 0; t < sequence.length; ++t, output.advance(1)) {
+      const bool last = t + 1 == sequence.length;
+      const int slot = slot_after(sequences, division, sequence, t);
+      const float factor = feed.stage(tokens[t % 2]);
+      if (!last) feed.load(1);
       __syncthreads();
-      if (feed.first_half()) write(threadIdx.x, normed(outputs, factor, call.norm.epsilon));
-      if (last || sequence.speculative) feed.store_history(sequence, t, last_member);
-    } else {
-      state.read(tokens[t % 2], write);
+      if (t == 0) {
+        if (syncs) arrive_in_cluster();
+        state.resume();
+        if (sequence.fresh) state.clear();
+        if (syncs) wait_for_cluster();
+      }
+      state.update(tokens[t % 2]);
+      if (slot >= 0) state.store(slot);
+      const float o = state.read(tokens[t % 2]);
+      if constexpr (kMixer) {
+        if (state.has_output()) outputs[state.output_value()] = o;
+        __syncthreads();
+        if (feed.first_half()) output.store(normed(outputs, factor, call.norm.epsilon));
+        if (last || sequence.speculative) {
+          feed.store_history(sequence, t, share.member + 1 == division.heads_per_key);
+        }
+      } else if (state.has_output()) {
+        output.store(o);
+      }
     }
-    if (last) return;
-    factor = feed.stage(inputs, tokens[(t + 1) % 2]);
-    __syncthreads();
+  });
+}
+
+template <class Tile>
+__global__ void __launch_bounds__(kRecurrentThreads, Tile::kResidentBlocks)
+    recurrent(const __grid_constant__ RecurrentParams params) {
+  const int member = blockIdx.x / Tile::kBlocksPerHead;
+  const int first_value = blockIdx.x % Tile::kBlocksPerHead * Tile::kValuesPerBlock;
+  serve_head<Tile, false>(params, {member, first_value, Tile::kValuesPerBlock}, false);
+}
+
+template <class Tile>
+__global__ void __launch_bounds__(kRecurrentThreads, Tile::kResidentBlocks)
+    recurrent_mixer(const __grid_constant__ RecurrentParams params) {
+  static_assert(Tile::kBlocksPerHead == 1, "the norm needs the whole head");
+  const int end = (blockIdx.x + 1) * params.heads_per_block;
+#pragma unroll 1
+  for (int member = end - params.heads_per_block; member < end; ++member) {
+    serve_head<Tile, true>(params, {member, 0, kTunedHeadDim},
+                           params.clustered && member + 1 == end);
   }
 }
 
-template <class Tile, bool kMixer>
-__global__ void __launch_bounds__(kRecurrentThreads, Tile::kValuesPerBlock == 128  ? 2
-                                                     : Tile::kValuesPerBlock == 64 ? 3
-                                                                                   : 4)
-    recurrent(const __grid_constant__ RecurrentParams params) {
-  constexpr int kValues = Tile::kValuesPerBlock;
-  constexpr unsigned kBlocksPerHead = kTunedHeadDim / kValues;
-  static_assert(!kMixer || kBlocksPerHead == 1, "the norm needs the whole head");
-  const int members = kMixer ? params.heads_per_block : 1;
-  const int first_value = blockIdx.x % kBlocksPerHead * kValues;
-  const int first_member = blockIdx.x / kBlocksPerHead * members;
-  const Share share{first_member, members, first_value, kValues};
-  serve_sequence(params.feed.call.rule.sequences, params.division, share,
-                 [&](const Sequence& sequence) {
-#pragma unroll 1
-                   for (int i = 0; i < members; ++i) {
-                     step_through<Tile, kMixer>(params, share, sequence, share.first_member + i);
-                   }
-                 });
+// The kernels for one order and width of the pool. They do not depend on the batch, so neither do a
+// sequence's results.
+struct PoolKernels {
+  struct Kernel {
+    void (*function)(RecurrentParams);
+    int blocks_per_head;
+    int shared_bytes;
+  };
+
+  Kernel rule, mixer;
+};
+
+template <bool kKeysLast, bool kWide>
+constexpr PoolKernels make_kernels() {
+  // 16 KB of state per block is fastest, but in [key, value] order its lines would be too short.
+  constexpr int kWholeHead = 4;
+  constexpr int kSquaresFor16Kb = kWide ? 1 : 2;
+  using RuleTile = StateTile<kKeysLast ? kSquaresFor16Kb : kWholeHead, kKeysLast, kWide>;
+  using MixerTile = StateTile<kWholeHead, kKeysLast, kWide>;
+  return {{recurrent<RuleTile>, RuleTile::kBlocksPerHead, RuleTile::kSharedBytes},
+          {recurrent_mixer<MixerTile>, MixerTile::kBlocksPerHead, MixerTile::kSharedBytes}};
 }
 
-using Kernel = void (*)(RecurrentParams);
+constexpr std::array<PoolKernels, 4> kKernels = {
+    make_kernels<false, false>(), make_kernels<false, true>(), make_kernels<true, false>(),
+    make_kernels<true, true>()};
 
-// Indexed by whether the pool is fp32.
-template <int kSquares, bool kKeysLast, bool kMixer>
-constexpr std::array<Kernel, 2> kKernels = {
-    recurrent<StateTile<kSquares, kKeysLast, false>, kMixer>,
-    recurrent<StateTile<kSquares, kKeysLast, true>, kMixer>};
-
-template <bool kMixer>
-Kernel whole_head_kernel(const StatePool& pool) {
-  const bool wide = pool.dtype == DType::kF32;
-  return pool.key_stride == 1 ? kKernels<kWholeHead, true, kMixer>[wide]
-                              : kKernels<kWholeHead, false, kMixer>[wide];
+const PoolKernels& kernels_for(const StatePool& pool) {
+  return kKernels[(pool.key_stride == 1 ? 2 : 0) + (pool.dtype == DType::kF32 ? 1 : 0)];
 }
 
 }  // namespace
 
 void load_recurrent_kernels() {
-  for (const bool wide : {false, true}) {
-    load(kKernels<kQuarterHead, true, false>[wide], kKernels<kWholeHead, true, false>[wide],
-         kKernels<kWholeHead, false, false>[wide], kKernels<kWholeHead, true, true>[wide],
-         kKernels<kWholeHead, false, true>[wide]);
+  for (const PoolKernels& kernels : kKernels) {
+    for (const auto& kernel : {kernels.rule, kernels.mixer})
+      load(kernel.function, kernel.shared_bytes);
   }
 }
 
 int compiled_capability() {
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kKernels<kWholeHead, true, true>[0]),
+  check(cudaFuncGetAttributes(&attributes, kKernels[0].mixer.function),
         "find code for this GPU (see ATTNKIT_CUDA_ARCHITECTURES)");
   return attributes.ptxVersion;
 }
 
 void run_recurrent(const Step& step, const Gpu& gpu, const DeltaRuleCall& call, RuleRoute route) {
-  const bool split = route.recurrent == RecurrentKernel::kSplitHead;
-  const Kernel kernel = split ? kKernels<kQuarterHead, true, false>[call.state.dtype == DType::kF32]
-                              : whole_head_kernel<false>(call.state);
+  const auto& kernel = kernels_for(call.state).rule;
   const Division division(call, route.chunked);
-  const int blocks = division.heads_per_key * (split ? kWholeHead / kQuarterHead : 1);
-  launch_divided(step, gpu, kernel, {blocks, kRecurrentThreads}, call,
+  const int blocks = division.heads_per_key * kernel.blocks_per_head;
+  launch_divided(step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes}, call,
                  RecurrentParams{FeedParams(call), division, PoolBytes(call.state)});
 }
 
 void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, MixerRoute route) {
   const Division division(call.rule, route.chunked);
+  const auto& kernel = kernels_for(call.rule.state).mixer;
   const int blocks = route.cluster_blocks;
-  launch_divided(step, gpu, whole_head_kernel<true>(call.rule.state),
-                 {blocks, kRecurrentThreads, blocks}, call.rule,
+  launch_divided(step, gpu, kernel.function,
+                 {blocks, kRecurrentThreads, kernel.shared_bytes, blocks}, call.rule,
                  RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
                                  division.heads_per_key / blocks, blocks > 1});
 }
