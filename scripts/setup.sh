@@ -4,7 +4,9 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 export PATH="$PWD/.venv/bin:$PATH:/usr/local/cuda/bin"
-# The Python package compiles the library again in its own folder, which ccache makes free.
+# The Python package compiles the library again in its own folder, which ccache makes free, provided
+# that both builds call the compiler by the same name.
+export CXX="${CXX:-c++}"
 export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 
