@@ -1,6 +1,7 @@
 attnkit_add_test(attnkit_layers_tests
   checkpoint_test.cpp
   config_test.cpp
+  example_test.cpp
   fixtures.cpp
   forward_test.cpp
   weights_test.cpp)
@@ -10,3 +11,7 @@ if(TARGET attnkit_cli)
   target_sources(attnkit_layers_tests PRIVATE cli_test.cpp)
   add_dependencies(attnkit_layers_tests attnkit_cli)
 endif()
+
+add_executable(prefill_then_decode ${PROJECT_SOURCE_DIR}/examples/prefill_then_decode.cpp)
+target_link_libraries(prefill_then_decode PRIVATE attnkit::attnkit)
+add_dependencies(attnkit_layers_tests prefill_then_decode)
