@@ -1,5 +1,7 @@
 """torch's CUDA tensors, streams and graphs."""
 
+import gc
+
 import pytest
 import torch
 
@@ -9,6 +11,11 @@ from oracle import assert_close, assert_sequence, snapshot
 pytestmark = pytest.mark.usefixtures("gpu")
 
 TOKENS = 20
+
+
+def capture(graph):
+    gc.collect()  # freeing another test's layer would spoil the capture
+    return torch.cuda.graph(graph)
 
 
 @pytest.mark.parametrize("layer_device", ["cuda", "cpu"])
@@ -51,7 +58,7 @@ def test_a_step_in_a_cuda_graph(model, dtype, lengths):
     layer(x, cache, lengths)
     before = snapshot(cache)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture(graph):
         y = layer(x, cache, lengths)
     assert snapshot(cache) == before
 
@@ -77,7 +84,7 @@ def test_capturing_lengths_that_never_ran_is_refused(gdn):
     layer = gdn.load("cuda")
     cache = layer.new_cache(tokens=TOKENS)
     x = gdn.input(3).cuda()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="same lengths"):
+    with capture(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="same lengths"):
         layer(x + 1, cache)
     assert cache.lengths == [0]
 
