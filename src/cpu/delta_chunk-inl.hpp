@@ -24,6 +24,12 @@ template <int kRows>
 struct StripTile {
   Vec sums[kRows][kTileVectors];
 
+  HWY_INLINE StripTile() {
+    for (auto& row : sums) {
+      for (Vec& sum : row) sum = zero();
+    }
+  }
+
   /// Adds a[row * a_row_stride + i * a_step] * b[i][column] for i in [0, depth).
   HWY_INLINE void accumulate(const float* a, std::int64_t a_row_stride, std::int64_t a_step,
                              const float* b, std::int64_t b_stride, int depth) {
@@ -136,9 +142,6 @@ class ChunkStep {
   HWY_NOINLINE void read_strip(const Chunk& chunk, const float* strip, std::int64_t stride) const {
     for (int row = 0; row < 2 * chunk.tokens; row += kTileRows) {
       StripTile<kTileRows> tile;
-      for (auto& sums : tile.sums) {
-        for (Vec& sum : sums) sum = zero();
-      }
       tile.accumulate(probes_[row], probes_.stride, 1, strip, stride, chunk.shape.keys);
       tile.save(readings_[row], kStripValues);
     }
