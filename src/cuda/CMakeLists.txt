@@ -35,4 +35,5 @@ target_link_libraries(attnkit_cuda PRIVATE
 # The host process may hold another CUDA runtime, which must not meet ours.
 target_link_options(attnkit_cuda PRIVATE LINKER:--exclude-libs,ALL)
 
+add_subdirectory(attention)
 add_subdirectory(chunked)

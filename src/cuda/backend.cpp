@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "cuda/attention/attention.hpp"
 #include "cuda/choice.hpp"
 #include "cuda/chunked/chunked.hpp"
 #include "cuda/device.hpp"
@@ -25,6 +26,7 @@ class CudaBackend final : public Backend {
     load_recurrent_kernels();
     load_general_recurrent_kernel();
     load_chunked_kernels(gpu());
+    load_attention_kernels(gpu());
   }
 
   Device device() const override { return {DeviceKind::kCuda, index_}; }
@@ -98,6 +100,16 @@ class CudaBackend final : public Backend {
     }
     run_recurrent(step, gpu(), call, *route);
     if (route->chunked) run_chunked(step, gpu(), call);
+  }
+
+  void inkling_prepare(Step& step, const InklingPrepareCall& call) override {
+    const DeviceGuard guard(index_);
+    run_inkling_prepare(step, gpu(), call);
+  }
+
+  void paged_attention(Step& step, const PagedAttentionCall& call) override {
+    const DeviceGuard guard(index_);
+    run_paged_attention(step, gpu(), call);
   }
 
  private:

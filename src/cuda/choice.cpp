@@ -1,41 +1,14 @@
 #include "cuda/choice.hpp"
 
-#include <initializer_list>
-
 #include "core/fail.hpp"
+#include "cuda/refusals.hpp"
 
 namespace attnkit::cuda {
 namespace {
 
 constexpr int kOldestCapability = 80;
-constexpr int kVectorBytes = 16;
 constexpr int kMaxClusterBlocks = 8;
 constexpr int kMaxLineStride = 1 << 22;  // keeps byte offsets within a head to 32 bits
-
-// Logs the verdict on one kernel of a list, and says whether it takes the call.
-bool accepts(KernelLog& log, const char* kernel, const char* refusal) {
-  log.declined(kernel, refusal);
-  return refusal == nullptr;
-}
-
-// Whether the data, and every step from it, is aligned to vectors of `length` elements.
-bool aligned(const void* data, DType dtype, std::initializer_list<std::int64_t> steps, int length) {
-  for (const std::int64_t step : steps) {
-    if (step % length != 0) return false;
-  }
-  return reinterpret_cast<std::uintptr_t>(data) % (length * size_of(dtype)) == 0;
-}
-
-const char* vectors_decline(std::initializer_list<Rows> tensors, int dim) {
-  for (const Rows& rows : tensors) {
-    const int length = kVectorBytes / static_cast<int>(size_of(rows.dtype));
-    if (!aligned(rows.data, rows.dtype,
-                 {rows.token_stride, rows.group_stride, rows.head_stride, dim}, length)) {
-      return "rows are not made of aligned 16-byte vectors";
-    }
-  }
-  return nullptr;
-}
 
 const char* width_declines(const ConvPart& conv) {
   return conv.width > kTunedConvWidth ? "the filter is wider than 4" : nullptr;

@@ -8,17 +8,6 @@
 namespace attnkit::cuda {
 namespace {
 
-template <class Function>
-Function* driver_function(const char* name) {
-  constexpr unsigned kInterfaceVersion = 12000;
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion, cudaEnableDefault,
-                                         nullptr),
-        "find a function of the driver");
-  if (function == nullptr) fail(ErrorKind::kUnsupported, "the NVIDIA driver lacks ", name);
-  return reinterpret_cast<Function*>(function);
-}
-
 // Going back with cudaSetDevice would create a context, and so take memory, on a GPU that the
 // caller may never have used. The driver's own calls restore exactly what was there.
 struct CurrentContext {
@@ -41,6 +30,16 @@ void release(int index, void* data) noexcept {
 }
 
 }  // namespace
+
+void* driver_entry(const char* name) {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion, cudaEnableDefault,
+                                         nullptr),
+        "find a function of the driver");
+  if (function == nullptr) fail(ErrorKind::kUnsupported, "the NVIDIA driver lacks ", name);
+  return function;
+}
 
 Stream make_stream(unsigned flags) {
   cudaStream_t stream = nullptr;

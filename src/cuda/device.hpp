@@ -19,6 +19,14 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
                               std::integral_constant<decltype(kDestroy), kDestroy>>;
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 
+/// The driver is not linked, so that the library loads without one.
+void* driver_entry(const char* name);
+
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(driver_entry(name));
+}
+
 Stream make_stream(unsigned flags);
 
 /// Makes a device current for its lifetime, and then gives the caller's back.

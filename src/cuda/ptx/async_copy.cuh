@@ -19,6 +19,17 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/// Closes a group of this thread's `copy_async` calls, which may be empty.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all but the latest `kPending` groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+}
+
 /// Has the tensor memory accelerator (TMA) copy a multiple of 16 bytes and count them on `barrier`.
 /// It needs sm_90.
 __device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
@@ -26,6 +37,17 @@ __device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes,
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       :
       : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+/// Has TMA copy the box at `corner` of a four-dimensional tensor map, and count it on `barrier`.
+__device__ __forceinline__ void copy_box(void* to, const void* map, int4 corner, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(shared_address(to)), "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+        "r"(corner.w), "r"(barrier.address())
       : "memory");
 }
 

@@ -12,6 +12,16 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/// Waits at the hardware barrier `id` (1 to 15) until `threads` have come, in whole warps.
+__device__ __forceinline__ void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
+}
+
+/// Counts towards such a barrier without waiting.
+__device__ __forceinline__ void arrive_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(id), "r"(threads) : "memory");
+}
+
 class Barrier {
  public:
   /// One thread calls it; a block-wide barrier must follow before any use.
@@ -30,6 +40,14 @@ class Barrier {
   /// Arrives, and makes the phase wait for `bytes` more of bulk copies.
   __device__ __forceinline__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Makes the phase wait for `bytes` more of bulk copies. The thread must yet arrive.
+  __device__ __forceinline__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;"
                  :
                  : "r"(address()), "r"(bytes)
                  : "memory");

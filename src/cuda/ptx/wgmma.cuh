@@ -9,13 +9,13 @@
 namespace attnkit::cuda::ptx {
 
 /// Describes rows of 128 bytes in the 128-byte swizzle, starting in a 1024-byte aligned tile.
-/// Adding n to a descriptor moves its start by 16 n bytes.
-__device__ __forceinline__ std::uint64_t wgmma_descriptor(const void* start) {
-  constexpr std::uint64_t kUnusedLeadingOffset = std::uint64_t{1} << 16;
+/// Adding n to a descriptor moves its start by 16 n bytes. Only `wgmma_by_rows` reads beyond 64
+/// columns, which continue `panel_bytes` further on.
+__device__ __forceinline__ std::uint64_t wgmma_descriptor(const void* start, int panel_bytes = 16) {
+  const auto leading_offset = static_cast<std::uint64_t>(panel_bytes / 16) << 16;
   constexpr std::uint64_t kEightRowStride = std::uint64_t{1024 / 16} << 32;
   constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-  return ((shared_address(start) & 0x3FFFF) >> 4) | kUnusedLeadingOffset | kEightRowStride |
-         kSwizzle128;
+  return ((shared_address(start) & 0x3FFFF) >> 4) | leading_offset | kEightRowStride | kSwizzle128;
 }
 
 /// Orders ordinary register accesses before the wgmma that follow.
@@ -39,31 +39,85 @@ __device__ __forceinline__ void pin(std::uint32_t& value) {
   asm volatile("" : "+r"(value) : : "memory");
 }
 
-/// d[64x64] = a[64x16] * b[64x16]^T, plus d if `accumulate`; a is in registers.
-template <class T>
-__device__ __forceinline__ void wgmma_m64n64k16(float2 (&d0)[4], float2 (&d1)[4], float2 (&d2)[4],
-                                                float2 (&d3)[4], const std::uint32_t (&a)[4],
-                                                std::uint64_t b, bool accumulate) {
 #define ATTNKIT_EIGHT(d)                                                                          \
   "+f"((d)[0].x), "+f"((d)[0].y), "+f"((d)[1].x), "+f"((d)[1].y), "+f"((d)[2].x), "+f"((d)[2].y), \
       "+f"((d)[3].x), "+f"((d)[3].y)
-#define ATTNKIT_WGMMA(type)                                                           \
-  asm volatile(                                                                       \
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %37, 0;\n"                                    \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                     \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
-      "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "  \
-      "{%32, %33, %34, %35}, %36, p, 1, 1, 0;\n}"                                     \
-      : ATTNKIT_EIGHT(d0), ATTNKIT_EIGHT(d1), ATTNKIT_EIGHT(d2), ATTNKIT_EIGHT(d3)    \
+#define ATTNKIT_FOUR_BLOCKS(d)                                                           \
+  ATTNKIT_EIGHT((d)[0].pairs), ATTNKIT_EIGHT((d)[1].pairs), ATTNKIT_EIGHT((d)[2].pairs), \
+      ATTNKIT_EIGHT((d)[3].pairs)
+#define ATTNKIT_FIRST_32                                                                       \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ATTNKIT_FIRST_64                                                                    \
+  ATTNKIT_FIRST_32                                                                          \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ATTNKIT_FOR_TYPE(instruction)        \
+  if constexpr (std::is_same_v<T, __half>) { \
+    instruction("f16");                      \
+  } else {                                   \
+    instruction("bf16");                     \
+  }
+
+/// d[64x64] = a[64x16] * b[64x16]^T, plus d if `accumulate`; a is in registers. With `kByRows`, b
+/// is [16x64] and not transposed.
+template <class T, bool kByRows = false>
+__device__ __forceinline__ void wgmma_m64n64k16(float2 (&d0)[4], float2 (&d1)[4], float2 (&d2)[4],
+                                                float2 (&d3)[4], const std::uint32_t (&a)[4],
+                                                std::uint64_t b, bool accumulate) {
+#define ATTNKIT_WGMMA(type)                                                                    \
+  asm volatile(                                                                                \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %37, 0;\n"                                             \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" ATTNKIT_FIRST_32        \
+      "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38;\n}"                                         \
+      : ATTNKIT_EIGHT(d0), ATTNKIT_EIGHT(d1), ATTNKIT_EIGHT(d2), ATTNKIT_EIGHT(d3)             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)), \
+        "n"(kByRows ? 1 : 0))
+  ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
+#undef ATTNKIT_WGMMA
+}
+
+/// d[64x128] = a[64x16] * b[128x16]^T, plus d if `accumulate`; both are in shared memory. A Block
+/// has the `pairs` of 16 columns.
+template <class T, class Block>
+__device__ __forceinline__ void wgmma_m64n128k16(Block (&d)[8], std::uint64_t a, std::uint64_t b,
+                                                 bool accumulate) {
+#define ATTNKIT_WGMMA(type)                                                              \
+  asm volatile(                                                                          \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %66, 0;\n"                                       \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" ATTNKIT_FIRST_64 \
+      "}, %64, %65, p, 1, 1, 0, 0;\n}"                                                   \
+      : ATTNKIT_FOUR_BLOCKS(d), ATTNKIT_FOUR_BLOCKS(d + 4)                               \
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
+  ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
+#undef ATTNKIT_WGMMA
+}
+
+/// d[64xN] = a[64x16] * b[16xN], plus d if `accumulate`, for N of 64 or 128; a is in registers.
+template <class T, class Block, int kBlocks>
+__device__ __forceinline__ void wgmma_by_rows(Block (&d)[kBlocks], const std::uint32_t (&a)[4],
+                                              std::uint64_t b, bool accumulate) {
+  static_assert(kBlocks == 4 || kBlocks == 8);
+#define ATTNKIT_WGMMA(type)                                                              \
+  asm volatile(                                                                          \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %69, 0;\n"                                       \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" ATTNKIT_FIRST_64 \
+      "}, {%64, %65, %66, %67}, %68, p, 1, 1, 1;\n}"                                     \
+      : ATTNKIT_FOUR_BLOCKS(d), ATTNKIT_FOUR_BLOCKS(d + 4)                               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)))
-  if constexpr (std::is_same_v<T, __half>) {
-    ATTNKIT_WGMMA("f16");
+  if constexpr (kBlocks == 4) {
+    wgmma_m64n64k16<T, true>(d[0].pairs, d[1].pairs, d[2].pairs, d[3].pairs, a, b, accumulate);
   } else {
-    ATTNKIT_WGMMA("bf16");
+    ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
   }
 #undef ATTNKIT_WGMMA
-#undef ATTNKIT_EIGHT
 }
+
+#undef ATTNKIT_FOR_TYPE
+#undef ATTNKIT_FIRST_64
+#undef ATTNKIT_FIRST_32
+#undef ATTNKIT_FOUR_BLOCKS
+#undef ATTNKIT_EIGHT
 
 /// Every warp of a warpgroup must call these together.
 template <int kRegisters>

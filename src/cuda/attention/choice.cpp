@@ -1,0 +1,125 @@
+#include "cuda/attention/choice.hpp"
+
+#include <algorithm>
+#include <climits>
+#include <initializer_list>
+#include <numeric>
+
+#include "cuda/attention/plan.hpp"
+#include "cuda/refusals.hpp"
+
+namespace attnkit::cuda::attention {
+namespace {
+
+const char* pools_decline(std::initializer_list<PagedPool> pools, int length) {
+  for (const PagedPool& pool : pools) {
+    if (!aligned(pool.data, pool.dtype, {pool.page_stride, pool.head_stride, pool.token_stride},
+                 length)) {
+      return "a pool's rows are not made of aligned vectors";
+    }
+  }
+  return nullptr;
+}
+
+const char* sizes_decline(const PagedAttentionCall& call) {
+  if (call.q.dtype == DType::kF32) return "fp32 activations are too precise for tensor cores";
+  return call.dim != 64 && call.dim != 128 ? "the head size is neither 64 nor 128" : nullptr;
+}
+
+const char* bias_declines(const BiasPart& bias) {
+  if (bias.kind != BiasPart::Kind::kCoefficients) return nullptr;
+  if (bias.profiles != 8 && bias.profiles != kMaxFusedProfiles) {
+    return "the bias has neither 8 nor 16 profiles";
+  }
+  if (!aligned(bias.profile_rows, bias.rows.dtype, {}, vector_length(bias.rows.dtype))) {
+    return "the profiles are not aligned to 16 bytes";
+  }
+  return vectors_decline({bias.rows}, bias.profiles);
+}
+
+const char* tensor_cores_decline(const PagedAttentionCall& call) {
+  const KvPools& cache = call.cache;
+  // The bias joins q . k before the scale, so it is divided by the scale first.
+  constexpr float kMinScale = 1e-18F;
+  for (const char* refusal :
+       {sizes_decline(call), vectors_decline({call.q, call.output}, call.dim),
+        pools_decline({cache.keys, cache.values}, vector_length(cache.keys.dtype)),
+        bias_declines(call.bias)}) {
+    if (refusal != nullptr) return refusal;
+  }
+  if (call.scale * cache.k_scale < kMinScale) return "the scale is too small to divide by";
+  const bool countable = std::int64_t{call.sequences.rows} * call.heads <= INT_MAX / 2;
+  return countable ? nullptr : "there are over 2^30 queries";
+}
+
+// A box is a run of keys that one page holds whole, wherever it lies in a tile.
+int box_rows(const KvPools& cache) { return std::gcd(cache.pages.page_size, kHopperKeys); }
+
+const char* tma_declines(const KvPools& cache) {
+  constexpr int kSwizzledRows = 8;
+  constexpr std::int64_t kStrideLimit = std::int64_t{1} << 39;
+  if (cache.keys.dtype == DType::kF8E4M3) return "an FP8 cache is widened on its way in";
+  if (box_rows(cache) < kSwizzledRows) return "the page size is no multiple of 8";
+  if (cache.pages.pool_pages == 0) return "the pool has no pages";
+  for (const PagedPool& pool : {cache.keys, cache.values}) {
+    const auto [least, most] = std::minmax({pool.page_stride, pool.head_stride, pool.token_stride});
+    if (least == 0 || most >= kStrideLimit) return "a pool's stride is out of TMA's range";
+  }
+  return nullptr;
+}
+
+const char* vector_prepare_declines(const InklingPrepareCall& call) {
+  constexpr int kLanes = 32;
+  const int length = vector_length(call.q.dtype);
+  if (call.width > kTunedConvWidth) return "the filter is wider than 4";
+  if (call.dim > kLanes * length) return "a head is longer than 512 bytes";
+  if (call.k_history.dtype != call.q.dtype ||
+      (call.cache.keys.dtype != call.q.dtype && call.cache.keys.dtype != DType::kF8E4M3)) {
+    return "a pool has 16 bits and the activations 32";
+  }
+  const char* refusal = vectors_decline({call.q, call.k, call.v, call.q_output}, call.dim);
+  if (refusal != nullptr) return refusal;
+  return pools_decline({call.k_history, call.v_history, call.cache.keys, call.cache.values},
+                       length);
+}
+
+}  // namespace
+
+bool suits_tensor_cores(const PagedAttentionCall& call) { return sizes_decline(call) == nullptr; }
+
+Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& log) {
+  if (const char* refusal = tensor_cores_decline(call)) {
+    log.declined("cuda_attention_tensor_cores", refusal);
+    log.ran("cuda_attention_general");
+    return {};
+  }
+  const int short_length = std::max(kDecodeRows / (call.heads / call.kv_heads), 1);
+  if (call.sequences.max_length <= short_length) {
+    log.ran("cuda_attention_decode");
+    return {.decode = true, .decode_length = INT_MAX};  // in case the hint is wrong
+  }
+  Route route{.prefill = true};
+  if (call.sequences.count > 1) {
+    log.ran("cuda_attention_decode");
+    route.decode = true;
+    route.decode_length = short_length;
+  }
+  if (!gpu.hopper()) {
+    log.ran("cuda_attention_prefill_portable");
+  } else if (accepts(log, "cuda_attention_prefill_hopper_tma", tma_declines(call.cache))) {
+    route.box_rows = box_rows(call.cache);
+  } else {
+    log.ran("cuda_attention_prefill_hopper_gather");
+  }
+  return route;
+}
+
+Access choose_prepare(const InklingPrepareCall& call, KernelLog& log) {
+  if (accepts(log, "cuda_inkling_prepare_vector", vector_prepare_declines(call))) {
+    return Access::kVector;
+  }
+  log.ran("cuda_inkling_prepare_general");
+  return Access::kScalar;
+}
+
+}  // namespace attnkit::cuda::attention

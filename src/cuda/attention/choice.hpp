@@ -1,0 +1,25 @@
+// Which attention kernels take a call. Nothing here needs CUDA.
+#pragma once
+
+#include "core/attention_calls.hpp"
+#include "core/step.hpp"
+#include "cuda/choice.hpp"
+#include "cuda/gpu.hpp"
+
+namespace attnkit::cuda::attention {
+
+/// Whether tensor cores take the call's types and sizes, whatever its layout in memory.
+bool suits_tensor_cores(const PagedAttentionCall& call);
+
+/// With neither decode nor prefill, the general kernel takes the call.
+struct Route {
+  bool decode = false;
+  bool prefill = false;
+  int decode_length = 0;  // the longest sequence that the decode kernel takes
+  int box_rows = 0;       // keys per TMA copy in the prefill; 0 if it gathers them with cp.async
+};
+
+Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& log);
+Access choose_prepare(const InklingPrepareCall& call, KernelLog& log);
+
+}  // namespace attnkit::cuda::attention

@@ -1,0 +1,79 @@
+// What the warpgroups of Hopper's prefill share.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/attention/bias.cuh"
+#include "cuda/attention/plan.hpp"
+#include "cuda/ptx/barrier.cuh"
+
+namespace attnkit::cuda::attention {
+
+constexpr int kWarpgroup = 128;
+constexpr int kConsumers = kPrefillRows / tile::kTileSize;  // warpgroups
+constexpr int kConsumerWarps = kPrefillRows / kBlockSize;
+static_assert(kPrefillRows == kWarpgroup && kHopperKeys == kWarpgroup,
+              "a thread of the producer looks after one query and one key");
+
+/// Hardware barriers, after the one of __syncthreads.
+constexpr int kProducerBarrier = 1;
+constexpr int kFirstTurnBarrier = 2;
+
+struct HopperParams {
+  CUtensorMap key_map;
+  CUtensorMap value_map;
+  Plan plan;
+  int box_rows;  // 0 without the maps
+  bool spread;   // rows are in the order of `spread_row`, and the bias comes from a ProfileBand
+};
+
+/// A row tile as the consumers need it. The producer has the time to work this out.
+struct Task {
+  Range keys;  // in whole tiles; empty once the work has run out
+  int positions[kPrefillRows];
+  Destination destinations[kPrefillRows];
+  alignas(16) BiasRow bias_rows[kPrefillRows][4];  // for each of the lanes that share a row
+};
+
+/// The barriers of two buffers that are filled and emptied in turn. `use` counts the fillings.
+class DoubleBuffer {
+ public:
+  __device__ __forceinline__ void init(int fillers) {
+    for (ptx::Barrier& barrier : filled_) barrier.init(fillers);
+    for (ptx::Barrier& barrier : emptied_) barrier.init(kConsumerWarps);
+  }
+
+  /// For the producer: waits until the buffer is free, and gives the barrier to arrive on.
+  __device__ __forceinline__ ptx::Barrier& acquire(unsigned use) {
+    emptied_[use % 2].wait(static_cast<int>(use / 2) + 1);  // a new barrier has passed phase -1
+    return filled_[use % 2];
+  }
+
+  __device__ __forceinline__ void wait(unsigned use) {
+    filled_[use % 2].wait(static_cast<int>(use / 2));
+  }
+
+  /// For each consumer warp, once all its lanes have finished with the buffer.
+  __device__ __forceinline__ void release(unsigned use) {
+    if (tile::lane_id() == 0) emptied_[use % 2].arrive();
+  }
+
+ private:
+  ptx::Barrier filled_[2];
+  ptx::Barrier emptied_[2];
+};
+
+template <int kDim>
+struct Pipeline {
+  Matrix<kPrefillRows, kDim> queries[2];  // later the task's output, on its way out
+  Matrix<kHopperKeys, kDim> keys[2];
+  Matrix<kHopperKeys, kDim> values[2];
+  ProfileBand bands[2];  // with the keys
+  Task tasks[2];         // with the queries
+  int tickets[2];
+  DoubleBuffer query_buffers;
+  DoubleBuffer key_buffers;
+  DoubleBuffer value_buffers;
+};
+
+}  // namespace attnkit::cuda::attention

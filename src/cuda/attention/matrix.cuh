@@ -1,0 +1,115 @@
+// Rows of queries, keys or values in shared memory, and how they get there and back. Each row may
+// lie anywhere in global memory: a lane names one, and its warp moves them together.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/attention/fp8.cuh"
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/threads.cuh"
+#include "cuda/tile/tile.cuh"
+
+namespace attnkit::cuda::attention {
+
+using tile::Block;
+using tile::Fragment;
+using tile::kBlockSize;
+
+/// Panels of 64 columns, each a column of tiles.
+template <int kRows, int kDim>
+struct Matrix {
+  static constexpr int kPanels = kDim / tile::kTileSize;
+  static constexpr int kPieces = kDim / tile::kPieceSize;  // in a row
+
+  tile::Tile tiles[kPanels][kRows / tile::kTileSize];
+
+  __device__ __forceinline__ uint4& piece(int row, int piece) {
+    auto* panel = reinterpret_cast<uint4*>(tiles[piece / tile::kRowPieces]);
+    return panel[tile::Tile::index(row, piece % tile::kRowPieces)];
+  }
+};
+
+/// Shares `kCount` rows of `kPieces` pieces among a warp: `visit(row, piece)`.
+template <int kCount, int kPieces, class Visit>
+__device__ __forceinline__ void for_own_pieces(Visit visit) {
+  constexpr int kRowsAtOnce = kWarpLanes / kPieces;
+  static_assert(kCount % kRowsAtOnce == 0);
+#pragma unroll 8
+  for (int row = 0; row < kCount; row += kRowsAtOnce) {
+    visit(row + tile::lane_id() / kPieces, tile::lane_id() % kPieces);
+  }
+}
+
+template <class Pointer>
+__device__ __forceinline__ Pointer* pointer_of_lane(Pointer* own, int lane) {
+  return reinterpret_cast<Pointer*>(
+      __shfl_sync(tile::kWholeWarp, reinterpret_cast<std::uintptr_t>(own), lane));
+}
+
+/// Starts copying `kCount` rows of 16-bit values. Lane i names row `first + i`, or null for zeros.
+template <int kCount, int kRows, int kDim>
+__device__ __forceinline__ void gather_rows(Matrix<kRows, kDim>& to, int first, const void* own) {
+  for_own_pieces<kCount, Matrix<kRows, kDim>::kPieces>([&](int row, int piece) {
+    const uint4* from = pointer_of_lane(static_cast<const uint4*>(own), row);
+    ptx::copy_async(&to.piece(first + row, piece), from + piece, from != nullptr);
+  });
+}
+
+// Sixteen FP8 values wait in one of the two pieces that they will fill. The choice spreads a row
+// over all banks.
+__device__ __forceinline__ int fp8_landing(int source_piece) {
+  return 2 * source_piece + source_piece / 4;
+}
+
+/// The same for rows of FP8. Once a thread's copies have landed, it calls `widen_fp8_rows`.
+template <int kCount, int kRows, int kDim>
+__device__ __forceinline__ void gather_fp8_rows(Matrix<kRows, kDim>& to, int first,
+                                                const void* own) {
+  for_own_pieces<kCount, Matrix<kRows, kDim>::kPieces / 2>([&](int row, int piece) {
+    const uint4* from = pointer_of_lane(static_cast<const uint4*>(own), row);
+    ptx::copy_async(&to.piece(first + row, fp8_landing(piece)), from + piece, from != nullptr);
+  });
+}
+
+/// In place. A thread touches only what it copied itself, so it needs no barrier before.
+template <class T, int kCount, int kRows, int kDim>
+__device__ __forceinline__ void widen_fp8_rows(Matrix<kRows, kDim>& rows, int first) {
+  for_own_pieces<kCount, Matrix<kRows, kDim>::kPieces / 2>([&](int row, int piece) {
+    const int landing = fp8_landing(piece);
+    const uint4 raw = rows.piece(first + row, landing);
+    const bool odd = landing % 2 != 0;
+    rows.piece(first + row, landing) = widen_fp8<T>(odd ? raw.z : raw.x, odd ? raw.w : raw.y);
+    rows.piece(first + row, landing ^ 1) = widen_fp8<T>(odd ? raw.x : raw.z, odd ? raw.y : raw.w);
+  });
+}
+
+/// Writes a warp's 16 rows to global memory in whole lines, by way of the rows of `scratch` from
+/// `first` on. Lane i names the destination of row i, or null for none.
+template <class T, int kRows, int kDim>
+__device__ __forceinline__ void scatter_rows(const Block (&blocks)[kDim / kBlockSize],
+                                             Matrix<kRows, kDim>& scratch, int first, void* own) {
+#pragma unroll
+  for (int octet = 0; octet < kDim / 8; ++octet) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint4& piece = scratch.piece(first + tile::pair_row(half), octet);
+      reinterpret_cast<std::uint32_t*>(&piece)[tile::lane_id() % 4] =
+          tile::pack<T>(blocks[octet / 2].pairs[2 * (octet % 2) + half]);
+    }
+  }
+  __syncwarp();
+  constexpr int kPieces = Matrix<kRows, kDim>::kPieces;
+  constexpr int kRowsAtOnce = kWarpLanes / kPieces;
+  // All loads come first, since the compiler cannot tell that the stores leave them alone.
+  uint4 pieces[kBlockSize / kRowsAtOnce];
+  for_own_pieces<kBlockSize, kPieces>([&, next = pieces](int row, int piece) mutable {
+    *next++ = scratch.piece(first + row, piece);
+  });
+  for_own_pieces<kBlockSize, kPieces>([&, next = pieces](int row, int piece) mutable {
+    uint4* to = pointer_of_lane(static_cast<uint4*>(own), row);
+    if (to != nullptr) __stwb(to + piece, *next);
+    ++next;
+  });
+}
+
+}  // namespace attnkit::cuda::attention

@@ -1,0 +1,67 @@
+// Prefill on Hopper, bound by the tensor cores. One block on each SM works through row tiles of 128
+// queries: a warpgroup fetches, and two attend.
+#include <algorithm>
+
+#include "cuda/attention/hopper_consumer.cuh"
+#include "cuda/attention/hopper_producer.cuh"
+#include "cuda/attention/instances.cuh"
+#include "cuda/attention/kernels.hpp"
+#include "cuda/attention/tensor_map.hpp"
+#include "cuda/launch.hpp"
+
+namespace attnkit::cuda::attention {
+namespace {
+
+constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+constexpr int kConsumerRegisters = 224;
+constexpr int kProducerRegisters = 56;
+static_assert((kConsumers * kConsumerRegisters + kProducerRegisters) * kWarpgroup <= 65536);
+static_assert(sizeof(Pipeline<128>) <= 227 * 1024);
+
+template <class T, int kDim>
+__global__ void __launch_bounds__(kThreads, 1)
+    hopper_prefill(const __grid_constant__ HopperParams params) {
+  extern __shared__ __align__(1024) uint4 shared[];
+  auto& pipeline = *reinterpret_cast<Pipeline<kDim>*>(shared);
+  if (threadIdx.x == 0) {
+    pipeline.query_buffers.init(2 * kWarpgroup);  // for copies, and for the task
+    pipeline.key_buffers.init(kWarpgroup);
+    pipeline.value_buffers.init(kWarpgroup);
+  }
+  __syncthreads();
+  wait_for_earlier_kernels();
+  if (tile::warp_id() >= kConsumerWarps) {
+    ptx::shrink_registers<kProducerRegisters>();
+    Producer<T, kDim>(params, pipeline).run();
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    Consumer<T, kDim>(params, pipeline).run();
+  }
+}
+
+}  // namespace
+
+void load_hopper_prefill() {
+  for_each_instance([]<class T, int kDim>(Instance<T, kDim>) {
+    load(hopper_prefill<T, kDim>, sizeof(Pipeline<kDim>));
+  });
+}
+
+void launch_hopper_prefill(const Step& step, const Gpu& gpu, const Plan& plan, int box_rows) {
+  if (step.planning) return;
+  const PagedAttentionCall& call = plan.call;
+  HopperParams params{.plan = plan, .box_rows = box_rows};
+  params.spread =
+      call.bias.kind == BiasPart::Kind::kCoefficients && (plan.group == 4 || plan.group == 8);
+  if (box_rows != 0) {
+    params.key_map = describe_pool(call, call.cache.keys, box_rows);
+    params.value_map = describe_pool(call, call.cache.values, box_rows);
+  }
+  const std::int64_t blocks = std::min<std::int64_t>(max_prefill_work(plan), gpu.multiprocessors);
+  with_instance(call.q.dtype, call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
+    const Grid grid{.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Pipeline<kDim>)};
+    launch(step, gpu, hopper_prefill<T, kDim>, grid, params);
+  });
+}
+
+}  // namespace attnkit::cuda::attention
