@@ -16,6 +16,8 @@ LEAST_GRAPH_US = 2000.0  # long enough to hide the start of a graph from Python
 GPU_BUDGET_US = 4e4
 CPU_BUDGET_US = 1e6
 LEAST_REPLAYS = 5
+# Without bf16 instructions a bfloat16 prefill takes many seconds, and is not worth repeating.
+HOPELESS_RATIO = 3
 
 
 def run_round(calls: Calls) -> None:
@@ -23,10 +25,12 @@ def run_round(calls: Calls) -> None:
         call()
 
 
-def time_calls(calls: Calls, on_gpu: bool, note: str) -> Timing:
-    """The median time of one call."""
+def time_calls(calls: Calls, on_gpu: bool, note: str, best_us: float = math.inf) -> Timing:
+    """The median time of one call. `best_us` is that of the peer's other configurations."""
     run_round(calls)
     if not on_gpu:
+        if (first_us := _host_us(calls) / len(calls)) > HOPELESS_RATIO * best_us:
+            return Timing(first_us, note)
         return Timing(_median(lambda: _host_us(calls), CPU_BUDGET_US) / len(calls), note)
     if _waits_for_device(calls):
         round_us = _median(lambda: _device_us(lambda: run_round(calls)), GPU_BUDGET_US)

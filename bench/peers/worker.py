@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import math
 import sys
 import traceback
 from pathlib import Path
@@ -20,12 +21,13 @@ from peers.timing import run_round, time_calls
 
 
 def measure(peer: str, run: Run, case: Case, only_warm: bool) -> Timing:
-    timings = []
+    timings: list[Timing] = []
     for note, calls in importlib.import_module(f"peers.{peer}_peer").configurations(run, case):
         if only_warm:
             run_round(calls[:1])
         else:
-            timings.append(time_calls(calls, run.on_gpu, note))
+            best_us = min((timing.median_us or math.inf for timing in timings), default=math.inf)
+            timings.append(time_calls(calls, run.on_gpu, note, best_us))
     return min(timings, key=lambda timing: timing.median_us or 0, default=Timing())
 
 
