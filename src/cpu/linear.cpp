@@ -21,12 +21,23 @@ constexpr int kGroupOutputs = PackedWeights::kGroupOutputs;
 constexpr int kPanelOutputs = PackedWeights::kPanelOutputs;
 constexpr int kStepInputs = PackedWeights::kStepInputs;
 constexpr int kBlockInputs = 256;
+constexpr int kBlockWeights = kBlockInputs * kPanelOutputs;  // of one panel
+constexpr int kGroupPanels = kGroupOutputs / kPanelOutputs;
 constexpr int kBandRows = 43 * kTileRows;
 // Rows that are staged at a time, which bounds the workspace.
 constexpr int kSlabRows = 4 * kBandRows;
+// From here on, it pays to widen a block of 16-bit weights once instead of in every tile.
+constexpr int kMinWidenedRows = 16 * kTileRows;
 // Less than these are not worth handing to another thread.
 constexpr std::int64_t kGrainProducts = 1 << 17;
 constexpr int kGrainStagedRows = 16;
+
+// A tile's share of the next block of packed weights, which it prefetches as it goes.
+struct Lookahead {
+  const std::byte* start;
+  std::int64_t panel_bytes;
+  int step_bytes;
+};
 
 // Some rows times one block of one group's weights.
 template <class Product>
@@ -34,9 +45,7 @@ struct Tile {
   const typename Product::Input* inputs;  // [rows][kBlockInputs]
   const typename Product::Weight* weights;
   std::int64_t panel_stride;
-  // The tile prefetches its share of the next block: from here, this many weights with each step.
-  const typename Product::Weight* ahead;
-  int ahead_per_step;
+  Lookahead ahead;
   int steps;
   float* sums;  // [rows][kGroupOutputs]
   bool first_block;
@@ -47,6 +56,8 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
   // Few rows leave registers for more outputs, whose independent sums hide the latency.
   constexpr int kVectors =
       std::min(kGroupOutputs / kLanes, kRows == 1 ? 8 : (kRows == 2 ? 4 : kTileVectors));
+  // One row only streams the weights, and on AVX2 that is faster left to the hardware.
+  constexpr bool kLooksAhead = kRows > 1 || HWY_TARGET != HWY_AVX2;
   const auto place = [stride = tile.panel_stride](int output) {
     return output / kPanelOutputs * stride + output % kPanelOutputs * Product::kLaneWeights;
   };
@@ -58,9 +69,11 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
     const auto* inputs = tile.inputs;
     const auto* next_inputs = inputs + kRows * kBlockInputs;
     const auto* weights = tile.weights + place(output);
-    const auto* ahead = tile.ahead + place(output);
-    for (int step = 0; step < tile.steps; ++step, ahead += tile.ahead_per_step) {
-      for (int at = 0; at < kVectors * kLanes; at += kPanelOutputs) prefetch(ahead + place(at));
+    const std::byte* ahead = tile.ahead.start + output / kPanelOutputs * tile.ahead.panel_bytes;
+    for (int step = 0; step < tile.steps; ++step, ahead += tile.ahead.step_bytes) {
+      for (int panel = 0; kLooksAhead && panel * kPanelOutputs < kVectors * kLanes; ++panel) {
+        prefetch(ahead + panel * tile.ahead.panel_bytes);
+      }
       if (kRows == kTileRows) prefetch(next_inputs + step * kRows * kStepInputs);
       for (int part = 0; part < Product::kParts; ++part) {
         Vec right[kVectors];
@@ -97,6 +110,34 @@ void multiply_rows(const Tile<Product>& tile, int rows) {
   }
 }
 
+// `tile` describes the first of the tiles that cover `rows`.
+template <class Product>
+void multiply_block(Tile<Product> tile, int rows) {
+  for (; rows > 0; rows -= kTileRows) {
+    multiply_rows(tile, rows);
+    tile.inputs += kTileRows * kBlockInputs;
+    tile.sums += kTileRows * kGroupOutputs;
+    tile.ahead.start += tile.steps * tile.ahead.step_bytes;
+  }
+}
+
+// The same tile, on an f32 copy of its weights in `copy`. The products keep their bits.
+template <class Product>
+Tile<PlainProduct<float>> widen(const Tile<Product>& tile, float* copy) {
+  for (std::int64_t panel = 0; panel < kGroupPanels; ++panel) {
+    const auto* from = tile.weights + panel * tile.panel_stride;
+    float* to = copy + panel * kBlockWeights;
+    for (int step = 0; step < tile.steps; ++step, from += kStepInputs * kPanelOutputs) {
+      for (int part = 0; part < Product::kParts; ++part, to += kPanelOutputs) {
+        for (int at = 0; at < kPanelOutputs; at += kLanes) {
+          store(Product::weights(from + at * Product::kLaneWeights, part), to + at);
+        }
+      }
+    }
+  }
+  return {tile.inputs, copy, kBlockWeights, tile.ahead, tile.steps, tile.sums, tile.first_block};
+}
+
 template <class Product>
 class Projection {
  public:
@@ -108,7 +149,7 @@ class Projection {
         blocks_(ceil_div<std::int64_t>(weights.inputs(), kBlockInputs)),
         slab_rows_(static_cast<int>(std::min<std::int64_t>(call.input.size(0), kSlabRows))),
         staged_(arena.take_array<Input>(blocks_ * slab_rows_ * kBlockInputs)),
-        arenas_(arena, threads, [this](Arena& piece) { take_sums(piece); }) {}
+        arenas_(arena, threads, [this](Arena& piece) { take_scratch(piece); }) {}
 
   void run() const {
     const std::int64_t all_rows = call_.input.size(0);
@@ -125,7 +166,7 @@ class Projection {
         const int first = static_cast<int>(task / groups) * band_rows;
         Arena arena = arenas_.of(thread);
         multiply_band(slab, first, std::min(band_rows, rows - first), task % groups * kGroupOutputs,
-                      take_sums(arena));
+                      take_scratch(arena));
       });
     }
   }
@@ -134,8 +175,17 @@ class Projection {
   using Input = typename Product::Input;
   using Weight = typename Product::Weight;
 
-  Matrix take_sums(Arena& arena) const {
-    return {arena, std::min(slab_rows_, kBandRows), kGroupOutputs};
+  static constexpr bool kCanWiden = sizeof(Weight) < sizeof(Input);
+
+  struct Scratch {
+    Matrix sums;
+    Matrix widened;  // [panel][kBlockWeights]
+  };
+
+  Scratch take_scratch(Arena& arena) const {
+    const bool widens = kCanWiden && slab_rows_ >= kMinWidenedRows;
+    return {{arena, std::min(slab_rows_, kBandRows), kGroupOutputs},
+            {arena, widens ? kGroupPanels : 0, kBlockWeights}};
   }
 
   static Elements tensor_row(const Tensor& tensor, std::int64_t row) {
@@ -166,19 +216,29 @@ class Projection {
   }
 
   void multiply_band(std::int64_t slab, int first, int rows, std::int64_t output,
-                     const Matrix& sums) const {
-    constexpr int kBlockWeights = kBlockInputs * kPanelOutputs;
+                     const Scratch& scratch) const {
+    constexpr int kStepBytes = sizeof(Weight) * kStepInputs * kPanelOutputs;
+    const Matrix& sums = scratch.sums;
     const auto* weights = reinterpret_cast<const Weight*>(weights_.panel(output));
     const auto panel_stride = static_cast<std::int64_t>(weights_.panel_bytes() / sizeof(Weight));
-    const int ahead_per_step = ceil_div(kStepInputs * kPanelOutputs, ceil_div(rows, kTileRows));
+    const int ahead_step_bytes = ceil_div(kStepBytes, ceil_div(rows, kTileRows));
     for (std::int64_t block = 0; block < blocks_; ++block, weights += kBlockWeights) {
-      const int steps = ceil_div(block_inputs(block), kStepInputs);
-      const Weight* ahead = weights + kBlockWeights;
-      for (int row = 0; row < rows; row += kTileRows, ahead += steps * ahead_per_step) {
-        multiply_rows<Product>({staged(block, first + row), weights, panel_stride, ahead,
-                                ahead_per_step, steps, sums[row], block == 0},
-                               rows - row);
+      const Lookahead ahead{reinterpret_cast<const std::byte*>(weights + kBlockWeights),
+                            weights_.panel_bytes(), ahead_step_bytes};
+      const Tile<Product> tile{.inputs = staged(block, first),
+                               .weights = weights,
+                               .panel_stride = panel_stride,
+                               .ahead = ahead,
+                               .steps = ceil_div(block_inputs(block), kStepInputs),
+                               .sums = sums.data,
+                               .first_block = block == 0};
+      if constexpr (kCanWiden) {
+        if (rows >= kMinWidenedRows) {
+          multiply_block(widen(tile, scratch.widened.data), rows);
+          continue;
+        }
       }
+      multiply_block(tile, rows);
     }
     const auto count =
         static_cast<int>(std::min<std::int64_t>(kGroupOutputs, weights_.outputs() - output));

@@ -75,10 +75,11 @@ class CpuLinear : public InstructionSetTest {
 };
 
 TEST_P(CpuLinear, EdgesOfTilesBandsAndSlabs) {
-  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 11, 258, 259, 517, 1032, 1033, 2100}) {
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 11, 95, 96, 258, 259, 517, 1032, 1033, 2100}) {
     expect_exact({rows, 5, 3});
   }
   expect_exact({1040, 259, 2});
+  expect_exact({97, 259, 70});  // every panel of a widened block
 }
 
 TEST_P(CpuLinear, EdgesOfStepsAndBlocks) {
