@@ -52,6 +52,7 @@ add_subdirectory(src/reference)
 add_subdirectory(src/cpu)
 add_subdirectory(src/io)
 add_subdirectory(src/layers)
+add_subdirectory(src/runtime)
 
 if(ATTNKIT_CUDA STREQUAL "AUTO")
   check_language(CUDA)

@@ -9,4 +9,5 @@
 #include "attnkit/error.hpp"
 #include "attnkit/layer.hpp"
 #include "attnkit/ops.hpp"
+#include "attnkit/sequence_pool.hpp"
 #include "attnkit/tensor.hpp"

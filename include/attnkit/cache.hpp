@@ -13,24 +13,39 @@
 namespace attnkit {
 
 struct CacheOptions {
+  // For KDA and GDN.
+
   std::int64_t slots = 1;
   /// The most draft tokens in a speculative step.
   std::int64_t draft_tokens = 0;
   /// The recurrent pool's type: fp32 unless set (fp64 on the reference back end).
   std::optional<DType> state_dtype;
   StateOrder state_order = StateOrder::kValueKey;
+
+  // For paged layers.
+
+  std::int64_t pages = 1;
+  std::int64_t conv_pages = 1;
+  std::int64_t page_size = 64;
+  std::int64_t conv_page_size = 4;
+  /// The type of keys and values: the layer's unless set. An FP8 cache holds value / scale.
+  std::optional<DType> kv_dtype;
+  float k_scale = 1;
+  float v_scale = 1;
 };
 
 struct PoolSpec {
   std::string name;
   DType dtype = DType::kF32;
-  Dims shape;  // the first axis counts slots
+  Dims shape;  // the first axis counts slots or pages
 };
 
 /// The pools that a layer needs, so that an engine can allocate them itself.
 struct CacheSpec {
   std::vector<PoolSpec> pools;
   StateOrder state_order = StateOrder::kValueKey;
+  float k_scale = 1;
+  float v_scale = 1;
 
   std::int64_t bytes() const;
 };
@@ -38,6 +53,8 @@ struct CacheSpec {
 /// Named views of one layer's pools, in our memory or an engine's. Copies share the memory.
 ///
 /// KDA and GDN use "recurrent" and either "conv_q", "conv_k" and "conv_v" or one joined "conv".
+/// Inkling uses "kv" and "conv", each [pages, kv_heads, page_size, row]. A row starts with k and
+/// then v; whatever follows them is left alone.
 class Cache {
  public:
   /// An empty cache, for `bind`.
@@ -50,6 +67,10 @@ class Cache {
   bool contains(std::string_view name) const;
   const Tensor& pool(std::string_view name) const;
   StateOrder state_order() const { return state_order_; }
+  /// For FP8 keys and values.
+  void set_scales(float k_scale, float v_scale);
+  float k_scale() const { return k_scale_; }
+  float v_scale() const { return v_scale_; }
 
  private:
   struct NamedPool {
@@ -59,6 +80,8 @@ class Cache {
 
   std::vector<NamedPool> pools_;
   StateOrder state_order_;
+  float k_scale_ = 1;
+  float v_scale_ = 1;
 };
 
 }  // namespace attnkit

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,17 +18,28 @@ namespace detail {
 class LayerBody;
 }
 
+/// Which of a sequence's positions a paged layer still reads.
+struct Paging {
+  /// A token sees this many keys, counting its own, and only their distances matter. Without it,
+  /// a token sees all.
+  std::optional<std::int64_t> window;
+  /// It reads the convolution's pool at the conv_width - 1 positions before its own.
+  std::int64_t conv_width = 1;
+};
+
 /// What a checkpoint's config says about one of its layers.
 struct LayerInfo {
   int index = 0;
-  std::string kind;  // "kda" or "gdn" if supported; otherwise the config's word for the layer
+  std::string kind;  // "kda", "gdn" or "inkling" if supported; otherwise the config's word
   bool supported = false;
   std::string description;  // its sizes, or why it is not supported
   std::int64_t hidden_size = 0;
   std::int64_t cache_bytes_per_sequence = 0;  // with bf16 activations and an fp32 state
+  std::int64_t cache_bytes_per_token = 0;     // on top of that
+  std::optional<Paging> paging;               // if its cache has pages rather than slots
 };
 
-/// Reads only the config.
+/// Reads only the config. Inkling's multi-token-prediction layers follow its main ones.
 std::vector<LayerInfo> describe_layers(const Checkpoint& checkpoint);
 
 struct LayerOptions {

@@ -4,6 +4,7 @@ attnkit_require(CLI11 VERSION 2.1 TARGET CLI11::CLI11 DEBIAN libcli11-dev
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_executable(attnkit_cli
+  bench/attention_workload.cpp
   bench/bench.cpp
   bench/cases.cpp
   bench/data.cpp

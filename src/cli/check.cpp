@@ -1,5 +1,6 @@
 // Runs reference cases. A case is a one-layer model folder with two more files: case.json, and
-// io.safetensors, which has an input and the output and final state that it must give.
+// io.safetensors, which has an input and the output that it must give, and for a layer without
+// pages the final state too.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -24,6 +25,7 @@ constexpr std::array<const char*, 3> kResults = {"output", "conv_state", "recurr
 struct Schedule {
   const char* name;
   std::vector<std::int64_t> chunks;
+  std::int64_t page_size;  // if the layer has pages
 };
 
 struct Tally {
@@ -105,11 +107,11 @@ Buffer joined_conv_state(Context& context, const Layer& layer, const Cache& cach
 }
 
 template <class Cells>
-void print_row(const std::string& device, const std::string& dtype, const char* schedule,
+void print_row(const std::string& device, const std::string& dtype, const std::string& schedule,
                const Cells& errors, const std::string& limit, const char* verdict) {
   std::cout << std::left << "  " << std::setw(11) << device << std::setw(7) << dtype
-            << std::setw(16) << schedule;
-  for (std::size_t i = 0; i < kResults.size(); ++i) std::cout << std::setw(17) << errors[i];
+            << std::setw(25) << schedule;
+  for (const auto& error : errors) std::cout << std::setw(17) << error;
   std::cout << std::setw(9) << limit << verdict << "\n" << std::flush;
 }
 
@@ -119,19 +121,24 @@ std::string scientific(double value) {
 
 bool check_schedule(Context& context, const Layer& layer, const Tensor& input,
                     const SafetensorsFile& expected, const Schedule& schedule, double limit) {
-  const FedSequence fed = feed(context, layer, input, schedule.chunks);
-  const Buffer conv_state = joined_conv_state(context, layer, fed.cache);
-  const std::array actual = {fed.output.tensor(), conv_state.tensor(),
-                             fed.cache.pool("recurrent").select(0, 0)};
-  std::array<std::string, kResults.size()> errors;
+  const bool paged = layer.info().paging.has_value();
+  const FedSequence fed =
+      feed(context, layer, input, schedule.chunks, {.page_size = schedule.page_size});
+  const Buffer conv_state = paged ? Buffer() : joined_conv_state(context, layer, fed.cache);
+  std::vector actual = {fed.output.tensor()};
+  if (!paged) {
+    actual.insert(actual.end(), {conv_state.tensor(), fed.cache.pool("recurrent").select(0, 0)});
+  }
+  std::vector<std::string> errors(actual.size());
   bool passed = true;
-  for (std::size_t i = 0; i < kResults.size(); ++i) {
+  for (std::size_t i = 0; i < actual.size(); ++i) {
     const double error =
         relative_error(context, kResults[i], actual[i], expected.tensor(kResults[i]));
     passed = passed && error <= limit;  // false for NaN
     errors[i] = scientific(error);
   }
-  print_row(to_string(context.device()), to_string(layer.dtype()), schedule.name, errors,
+  print_row(to_string(context.device()), to_string(layer.dtype()),
+            paged ? concat(schedule.name, ", page ", schedule.page_size) : schedule.name, errors,
             scientific(limit), passed ? "ok" : "FAILED");
   return passed;
 }
@@ -153,11 +160,16 @@ void check_case(const fs::path& folder, std::vector<Context>& contexts,
   require(input.size(0) > 0, io_path, ": tensor 'input' has no tokens");
   std::cout << folder.string() << ": layer " << info.index << " (" << info.kind << "), "
             << input.size(0) << " tokens\n";
-  print_row("device", "dtype", "calls", kResults, "limit", "result");
+  print_row("device", "dtype", "calls",
+            std::span(kResults).first(info.paging ? 1 : kResults.size()), "limit", "result");
 
   // The odd lengths fall below the convolution's width and on both sides of a 64-token chunk.
-  const std::array<Schedule, 3> schedules = {
-      {{"whole", {input.size(0)}}, {"token by token", {1}}, {"odd chunks", {37, 1, 2, 67, 3, 17}}}};
+  const std::vector<std::int64_t> odd = {37, 1, 2, 67, 3, 17};
+  std::vector<Schedule> schedules = {
+      {"whole", {input.size(0)}, 64}, {"token by token", {1}, 16}, {"odd chunks", odd, 7}};
+  if (info.paging) {
+    schedules.insert(schedules.end(), {{"odd chunks", odd, 1}, {"odd chunks", odd, 256}});
+  }
   bool passed = true;
   for (Context& context : contexts) {
     for (const DType dtype : dtypes) {

@@ -25,6 +25,7 @@ struct RunOptions {
   Compute compute;
   std::vector<std::int64_t> chunks;  // empty for pieces of a size that suits the device
   int page_size = 0;
+  std::optional<DType> kv_dtype;
   bool use_topk = false;
   int tensor_ranks = 1;
   int prefill_ranks = 1;

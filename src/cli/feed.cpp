@@ -24,28 +24,24 @@ Buffer allocate_on_host(DType dtype, const Dims& shape) {
 }
 
 FedSequence feed(Context& context, const Layer& layer, const Tensor& input,
-                 std::span<const std::int64_t> chunks) {
+                 std::span<const std::int64_t> chunks, const CacheOptions& cache_options) {
   const std::int64_t tokens = input.size(0);
   const std::int64_t longest = std::min(tokens, std::ranges::max(chunks));
-  context.reserve_workspace(layer.workspace_bytes(context, longest, 1));
-  FedSequence result{allocate_on_host(DType::kF32, input.shape()),
-                     Cache(context, layer.cache_spec({}))};
+  SequencePool pool(context, layer,
+                    {.tokens = std::max<std::int64_t>(tokens, 1), .cache = cache_options});
+  context.reserve_workspace(pool.workspace_bytes(context, longest));
+  FedSequence result{allocate_on_host(DType::kF32, input.shape()), pool.cache()};
   const Buffer piece_in = context.allocate(layer.dtype(), {longest, input.size(1)});
   const Buffer piece_out = context.allocate(layer.dtype(), {longest, input.size(1)});
-  const Buffer offsets = context.allocate(DType::kI32, {2});
-  const Buffer slot_zero = context.allocate(DType::kI32, {1});
 
   Progress progress(concat("layer ", layer.info().index, " on ", context.device()), tokens,
                     "tokens");
   for (std::int64_t done = 0, call = 0; done < tokens; ++call) {
     const std::int64_t length = std::min(chunks[call % chunks.size()], tokens - done);
-    std::array<std::int32_t, 2> bounds = {0, static_cast<std::int32_t>(length)};
-    context.copy(offsets.tensor(), Tensor(bounds.data(), DType::kI32, {2}));
     const Tensor x = piece_in.tensor().slice(0, 0, length);
     const Tensor y = piece_out.tensor().slice(0, 0, length);
     context.copy(x, input.slice(0, done, length));
-    layer.forward(context, {.offsets = offsets.tensor(), .slots = slot_zero.tensor()}, x,
-                  result.cache, y);
+    pool.forward(context, std::array{length}, x, y);
     context.copy(result.output.tensor().slice(0, done, length), y);
     done += length;
     progress.advance(length);

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "attnkit/layer.hpp"
+#include "attnkit/sequence_pool.hpp"
 #include "io/safetensors.hpp"
 
 namespace attnkit::cli {
@@ -17,12 +17,12 @@ Buffer allocate_on_host(DType dtype, const Dims& shape);
 
 struct FedSequence {
   Buffer output;  // [tokens, hidden_size], fp32, on the CPU
-  Cache cache;    // one slot, with the final state
+  Cache cache;    // with the final state, in slot 0 if it has slots
 };
 
 /// Runs one new sequence through the layer in calls of these lengths, repeating the list, at least
 /// one of which is positive. Only one call's tokens are on the device at a time.
 FedSequence feed(Context& context, const Layer& layer, const Tensor& input,
-                 std::span<const std::int64_t> chunks);
+                 std::span<const std::int64_t> chunks, const CacheOptions& cache_options);
 
 }  // namespace attnkit::cli

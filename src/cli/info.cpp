@@ -15,6 +15,10 @@ std::string in_binary_units(std::int64_t bytes) {
                 kib < kKiB ? " KiB" : " MiB");
 }
 
+std::string per_token(std::int64_t bytes) {
+  return bytes > 0 ? " plus " + in_binary_units(bytes) + " per token" : "";
+}
+
 void print_devices() {
   std::cout << "attnkit " << version() << "\n\nDevices, fastest first\n" << std::left;
   for (const DeviceInfo& info : list_devices()) {
@@ -27,21 +31,24 @@ void print_layers(const std::string& model, const std::vector<LayerInfo>& layers
   std::cout << "\nLayers of " << model << "\n";
   int supported = 0;
   std::int64_t cache_bytes = 0;
+  std::int64_t token_bytes = 0;
   for (const LayerInfo& layer : layers) {
     std::cout << std::right << std::setw(5) << layer.index << "  " << layer.kind << ": ";
     if (layer.supported) {
       std::cout << "hidden size " << layer.hidden_size << ", " << layer.description << "; cache "
-                << in_binary_units(layer.cache_bytes_per_sequence) << "\n";
+                << in_binary_units(layer.cache_bytes_per_sequence)
+                << per_token(layer.cache_bytes_per_token) << "\n";
       ++supported;
       cache_bytes += layer.cache_bytes_per_sequence;
+      token_bytes += layer.cache_bytes_per_token;
     } else {
       std::cout << layer.description << "\n";
     }
   }
   std::cout << supported << " of " << layers.size() << " layers are supported.";
   if (supported > 0) {
-    std::cout << " Their caches take " << in_binary_units(cache_bytes)
-              << " per sequence (bf16 activations, fp32 state).";
+    std::cout << " Their caches take " << in_binary_units(cache_bytes) << " per sequence"
+              << per_token(token_bytes) << " (bf16 activations, fp32 state).";
   }
   std::cout << "\n";
 }

@@ -47,6 +47,12 @@ DType parse_activations(const std::string& name) {
   return dtype;
 }
 
+DType parse_cache_type(const std::string& name) {
+  require(name == "f8" || name == "bf16" || name == "f16" || name == "f32",
+          "expected f8, bf16, f16 or f32, got '", name, "'");
+  return parse_dtype(name);
+}
+
 // An option that sets `target` to `parse(text)`. What that throws is a usage error.
 template <class Target, class Parse>
 CLI::Option* add_parsed(CLI::App& command, const std::string& name, Target& target, Parse parse,
@@ -91,7 +97,11 @@ void describe_run(CLI::App& run, RunOptions& options) {
   add_parsed(run, "--chunks", options.chunks, parse_chunks,
              "Feed the sequence in calls of these lengths, repeating the list")
       ->type_name("N,N,...");
-  add_integer(run, "--page-size", options.page_size, 1, "For paged layers; KDA and GDN ignore it");
+  add_integer(run, "--page-size", options.page_size, 1,
+              "Tokens in a page of Inkling's cache; default: 64");
+  add_parsed(run, "--kv-dtype", options.kv_dtype, parse_cache_type,
+             "The type of Inkling's cached keys and values; default: --dtype")
+      ->type_name("f8|bf16|f16|f32");
   run.add_flag("--use-topk", options.use_topk, "For sparse MLA, which is not supported yet");
   add_integer(run, "--tp", options.tensor_ranks, 1, "Tensor-parallel ranks; only 1 so far");
   add_integer(run, "--pcp", options.prefill_ranks, 1, "Prefill context ranks; only 1 so far");

@@ -68,14 +68,18 @@ int run_layer(const RunOptions& options) {
   require(!options.use_topk, "--use-topk does not apply to layer ", info.index, " (", info.kind,
           "); it is for sparse MLA layers");
   const Tensor input = read_input(input_file, options.input, info);
-  if (options.page_size > 0) {
+  require(!options.kv_dtype || info.paging, "--kv-dtype does not apply to layer ", info.index, " (",
+          info.kind, "), which caches no keys and values");
+  CacheOptions cache_options{.kv_dtype = options.kv_dtype};
+  if (options.page_size > 0) cache_options.page_size = options.page_size;
+  if (options.page_size > 0 && !info.paging) {
     std::cerr << "attnkit: note: --page-size does not apply to layer " << info.index << " ("
               << info.kind << "), whose cache has no pages\n";
   }
 
-  const FedSequence result =
-      feed(context, layer, input,
-           options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks);
+  const FedSequence result = feed(
+      context, layer, input,
+      options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks, cache_options);
   write_safetensors(options.output, {{"output", result.output.tensor()}});
   warn_if_not_finite(result.output.tensor(), dtype);
   std::cout << "layer " << info.index << " (" << info.kind << ") on " << device << " in " << dtype

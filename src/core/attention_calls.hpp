@@ -15,6 +15,7 @@
 namespace attnkit {
 
 constexpr int kMaxProfiles = 256;
+constexpr int kMaxExtent = 1 << 20;
 
 /// [pages, kv_heads, page_size, dim], with dim contiguous. The PageMap has the sizes.
 struct PagedPool {

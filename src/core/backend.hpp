@@ -28,12 +28,13 @@ class PackedMatrix {
   std::int64_t inputs_;
 };
 
-/// output = input * weight^T. Both have contiguous rows and any row stride. Their type is the one
-/// given to `pack`, or on the reference back end any floating type.
+/// output = input * weight^T + bias. Both have contiguous rows and any row stride. Their type is
+/// the one given to `pack`, or on the reference back end any floating type.
 struct LinearCall {
   Tensor input;  // [tokens, inputs]
   const PackedMatrix* weight = nullptr;
   Tensor output;  // [tokens, outputs]
+  Tensor bias;    // optional [outputs], contiguous, from `allocate`, of the working type
 };
 
 /// Work that can be run again on the same memory: a CUDA graph on a GPU.

@@ -1,4 +1,4 @@
-// output = input * weight^T.
+// output = input * weight^T + bias.
 //
 // Inputs are staged as [block of inputs][row][input]. A task owns one group of outputs for a band
 // of rows: it holds a block of weights in cache while tiles of rows pass by. Every output is the
@@ -215,6 +215,14 @@ class Projection {
     }
   }
 
+  void add_bias(const Matrix& sums, int rows, std::int64_t output, int count) const {
+    HWY_ALIGN float bias[kGroupOutputs];
+    load_row(tensor_row(call_.bias, output), count, bias, kGroupOutputs);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < kGroupOutputs; ++i) sums[row][i] += bias[i];
+    }
+  }
+
   void multiply_band(std::int64_t slab, int first, int rows, std::int64_t output,
                      const Scratch& scratch) const {
     constexpr int kStepBytes = sizeof(Weight) * kStepInputs * kPanelOutputs;
@@ -242,6 +250,7 @@ class Projection {
     }
     const auto count =
         static_cast<int>(std::min<std::int64_t>(kGroupOutputs, weights_.outputs() - output));
+    if (call_.bias.defined()) add_bias(sums, rows, output, count);
     for (int row = 0; row < rows; ++row) {
       store_row(sums[row], count, tensor_row(call_.output, slab + first + row) + output);
     }

@@ -23,6 +23,13 @@ void check(cublasStatus_t status, const char* action) {
   fail(ErrorKind::kDevice, "cuBLASLt failed to ", action, ": ", cublasLtGetStatusString(status));
 }
 
+template <class Value>
+void set_attribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t attribute,
+                   Value value) {
+  check(cublasLtMatmulDescSetAttribute(product, attribute, &value, sizeof(value)),
+        "describe a product");
+}
+
 class DeviceMatrix final : public PackedMatrix {
  public:
   DeviceMatrix(std::shared_ptr<void> memory, const Tensor& weights)
@@ -88,13 +95,17 @@ Projector::Projector(const Gpu& gpu)
   cublasLtHandle_t handle = nullptr;
   check(cublasLtCreate(&handle), "start");
   handle_.reset(handle);
-  cublasLtMatmulDesc_t product = nullptr;
-  check(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
-  product_.reset(product);
-  const cublasOperation_t transpose = CUBLAS_OP_T;
-  check(cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
-                                       sizeof(transpose)),
-        "describe a product");
+  product_ = make_product(CUBLASLT_EPILOGUE_DEFAULT);
+  biased_product_ = make_product(CUBLASLT_EPILOGUE_BIAS);
+}
+
+Projector::Product Projector::make_product(cublasLtEpilogue_t epilogue) {
+  cublasLtMatmulDesc_t made = nullptr;
+  check(cublasLtMatmulDescCreate(&made, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
+  Product product(made);
+  set_attribute(made, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  set_attribute(made, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+  return product;
 }
 
 Projector::Layout Projector::make_layout(DType dtype, std::int64_t rows, std::int64_t columns,
@@ -128,8 +139,8 @@ Projector::Plan Projector::make_plan(const Problem& problem) const {
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      handle_.get(), product_.get(), plan.weight.get(), plan.input.get(), plan.output.get(),
-      plan.output.get(), &preference, 1, &best, &found);
+      handle_.get(), product(problem.biased), plan.weight.get(), plan.input.get(),
+      plan.output.get(), plan.output.get(), &preference, 1, &best, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choose a kernel");
   if (found == 0) {
     fail(ErrorKind::kUnsupported, "linear: cuBLASLt has no kernel for ", problem.tokens, " ",
@@ -151,7 +162,7 @@ void Projector::run(Step& step, const LinearCall& call) {
   require(matrix != nullptr && matrix->weights().device() == step.backend.device(),
           "linear: the weights were not packed for ", step.backend.device());
   const Tensor& weights = matrix->weights();
-  const auto& [input, weight, output] = call;
+  const auto& [input, weight, output, bias] = call;
   require(input.dtype() == weights.dtype() && output.dtype() == weights.dtype(),
           "linear: input and output must have type ", weights.dtype(), ", got ", input.dtype(),
           " and ", output.dtype());
@@ -160,13 +171,16 @@ void Projector::run(Step& step, const LinearCall& call) {
   step.log.ran("cublaslt_linear");
   if (!step.has_data) return;
 
+  const bool biased = bias.defined();
+  if (biased) set_attribute(product(biased), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data());
+
   // Chosen while planning too, so that a refusal comes before any state changes.
   const bool at_once = input.size(0) > 1 && has_usable_stride(input) && has_usable_stride(output);
   const std::int64_t tokens = at_once ? input.size(0) : 1;
   const Plan& plan = plan_for({weights.dtype(), tokens, weight->inputs(), weight->outputs(),
                                at_once ? input.stride(0) : weight->inputs(),
                                at_once ? output.stride(0) : weight->outputs(), row_alignment(input),
-                               row_alignment(output)});
+                               row_alignment(output), biased});
   if (step.planning) return;
 
   const float one = 1;
@@ -174,7 +188,7 @@ void Projector::run(Step& step, const LinearCall& call) {
   for (std::int64_t row = 0; row < input.size(0); row += tokens) {
     const void* from = input.slice(0, row, tokens).data();
     void* to = output.slice(0, row, tokens).data();
-    check(cublasLtMatmul(handle_.get(), product_.get(), &one, weights.data(), plan.weight.get(),
+    check(cublasLtMatmul(handle_.get(), product(biased), &one, weights.data(), plan.weight.get(),
                          from, plan.input.get(), &zero, to, plan.output.get(), to,
                          plan.output.get(), &plan.algorithm, workspace, workspace_bytes_,
                          static_cast<cudaStream_t>(step.stream)),

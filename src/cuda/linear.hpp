@@ -33,17 +33,24 @@ class Projector {
     std::int64_t tokens, inputs, outputs;
     std::int64_t input_stride, output_stride;
     std::uint32_t input_alignment, output_alignment;  // in bytes
+    bool biased;
 
     auto operator<=>(const Problem&) const = default;
   };
 
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
+  using Product = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+
   struct Plan {
     Layout weight, input, output;
     cublasLtMatmulAlgo_t algorithm;
   };
 
+  static Product make_product(cublasLtEpilogue_t epilogue);
+  cublasLtMatmulDesc_t product(bool biased) const {
+    return (biased ? biased_product_ : product_).get();
+  }
   static Layout make_layout(DType dtype, std::int64_t rows, std::int64_t columns,
                             std::int64_t row_stride);
   Plan make_plan(const Problem& problem) const;
@@ -51,7 +58,8 @@ class Projector {
 
   std::size_t workspace_bytes_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
-  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
+  Product product_;
+  Product biased_product_;
   std::map<Problem, Plan> plans_;
 };
 

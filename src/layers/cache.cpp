@@ -16,7 +16,8 @@ std::int64_t CacheSpec::bytes() const {
   return total;
 }
 
-Cache::Cache(Context& context, const CacheSpec& spec) : state_order_(spec.state_order) {
+Cache::Cache(Context& context, const CacheSpec& spec)
+    : state_order_(spec.state_order), k_scale_(spec.k_scale), v_scale_(spec.v_scale) {
   for (const PoolSpec& pool : spec.pools) {
     require(!contains(pool.name), "the cache spec names pool '", pool.name, "' twice");
     pools_.push_back({pool.name, context.allocate(pool.dtype, pool.shape)});
@@ -31,6 +32,11 @@ void Cache::bind(const std::string& name, const Tensor& pool) {
   } else {
     found->buffer = Buffer(nullptr, pool);
   }
+}
+
+void Cache::set_scales(float k_scale, float v_scale) {
+  k_scale_ = k_scale;
+  v_scale_ = v_scale;
 }
 
 bool Cache::contains(std::string_view name) const {

@@ -148,11 +148,11 @@ DeltaConfig read_gdn(const ModelConfig& model) {
 
 }  // namespace
 
-std::unique_ptr<Blueprint> read_qwen3_next(const ModelConfig& model) {
+std::unique_ptr<Blueprint> read_qwen3_next(const ModelConfig& model, int /*index*/) {
   return std::make_unique<GdnBlueprint>(read_gdn(model), /*interleaved=*/true);
 }
 
-std::unique_ptr<Blueprint> read_qwen3_5(const ModelConfig& model) {
+std::unique_ptr<Blueprint> read_qwen3_5(const ModelConfig& model, int /*index*/) {
   return std::make_unique<GdnBlueprint>(read_gdn(model), /*interleaved=*/false);
 }
 

@@ -140,10 +140,12 @@ std::unique_ptr<Blueprint> read_kda(const ModelConfig& model, float default_lowe
 
 }  // namespace
 
-std::unique_ptr<Blueprint> read_kimi_linear(const ModelConfig& model) { return read_kda(model, 0); }
+std::unique_ptr<Blueprint> read_kimi_linear(const ModelConfig& model, int /*index*/) {
+  return read_kda(model, 0);
+}
 
 // As in transformers, a null bound means none, unless a nested config leaves safe_gate on.
-std::unique_ptr<Blueprint> read_glm5_next(const ModelConfig& model) {
+std::unique_ptr<Blueprint> read_glm5_next(const ModelConfig& model, int /*index*/) {
   const Json nested = model.fields()["linear_attn_config"];
   const bool null_bound =
       nested["gate_lower_bound"].is_null() || model.fields()["linear_lower_bound"].is_null();

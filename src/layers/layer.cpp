@@ -80,7 +80,10 @@ std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t seq
   std::vector<Batch> batches;
   for (const bool speculation : {false, true}) {
     Batch batch{.offsets = tensor(DType::kI32, {sequences + 1}),
-                .slots = tensor(DType::kI32, {sequences, 1 + kPlanningDrafts})};
+                .slots = tensor(DType::kI32, {sequences, 1 + kPlanningDrafts}),
+                .context_lengths = tensor(DType::kI32, {sequences}),
+                .kv_pages = {tensor(DType::kI32, {sequences, 1})},
+                .conv_pages = {tensor(DType::kI32, {sequences, 1})}};
     if (speculation) {
       batch.accepted = tensor(DType::kI32, {sequences});
       batch.speculative = tensor(DType::kBool, {sequences});
@@ -92,7 +95,8 @@ std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t seq
   return batches;
 }
 
-// Both state orders, with the pools in our types and in one that is not the activations'.
+// Both state orders, with the pools in our types and in one that is not the activations'. A paged
+// layer's workspace does not depend on its pools.
 std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& tensor) {
   const DType foreign = body.identity().dtype == DType::kBF16 ? DType::kF16 : DType::kBF16;
   std::vector<Cache> caches;
@@ -104,6 +108,7 @@ std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& te
       for (const PoolSpec& pool : spec.pools) {
         cache.bind(pool.name, tensor(our_types ? pool.dtype : foreign, pool.shape));
       }
+      if (body.identity().info.paging) return caches;
     }
   }
   return caches;

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/fail.hpp"
+#include "layers/inkling_config.hpp"
 
 namespace attnkit {
 namespace {
@@ -36,20 +37,57 @@ LayerTypes types_by_kimi_lists(const Json& fields, int count) {
   return types;
 }
 
+// Local where `ids` says so.
+LayerTypes inkling_types(const Json& ids, std::int64_t count) {
+  LayerTypes types(count, kInklingGlobal);
+  for (const Json& item : ids ? ids.items() : std::vector<Json>()) {
+    const std::int64_t id = item.integer(0, ModelConfig::kMaxLayers);
+    if (id < count) types[id] = kInklingLocal;
+  }
+  return types;
+}
+
+// Engines disagree on what a config without the list means.
+LayerTypes types_by_local_ids(const Json& fields, int count) {
+  const Json ids = fields["local_layer_ids"];
+  if (!ids) ids.reject("a list of layers, as there is no layer_types");
+  return inkling_types(ids, count);
+}
+
+// Released configs have a block for these layers; transformers writes them among the other fields.
+LayerTypes inkling_mtp_types(const Json& config, const Json& fields) {
+  const auto either = [&](const char* field, const char* in_block) {
+    return fields[field] ? fields[field] : config["mtp_config"][in_block];
+  };
+  const Json count = either("num_mtp_layers", "num_nextn_predict_layers");
+  return inkling_types(either("mtp_local_layer_ids", "local_layer_ids"),
+                       count ? count.integer(0, ModelConfig::kMaxLayers) : 0);
+}
+
 struct Family {
   std::string_view model_type;
   std::string_view layer_type;  // which of the model's layers `read` describes
-  std::unique_ptr<Blueprint> (*read)(const ModelConfig& model);
-  LayerTypes (*default_types)(const Json& fields, int count);  // without a layer_types list
+  std::unique_ptr<Blueprint> (*read)(const ModelConfig& model, int index);
+  LayerTypes (*default_types)(const Json& fields, int count);       // without a layer_types list
+  std::string_view second_layer_type;                               // if `read` describes two
+  LayerTypes (*mtp_types)(const Json& config, const Json& fields);  // or null
 };
 
-constexpr std::array<Family, 6> kFamilies = {{
+constexpr Family inkling(std::string_view model_type) {
+  return {model_type,         kInklingGlobal, read_inkling,
+          types_by_local_ids, kInklingLocal,  inkling_mtp_types};
+}
+
+constexpr std::array<Family, 9> kFamilies = {{
     {"kimi_linear", kLinear, read_kimi_linear, types_by_kimi_lists},
     {"glm5_next", kLinear, read_glm5_next, types_by_interval},
     {"qwen3_next", kLinear, read_qwen3_next, types_by_interval},
     {"qwen3_5", kLinear, read_qwen3_5, types_by_interval},
     {"qwen3_5_moe", kLinear, read_qwen3_5, types_by_interval},
     {"qwen4_exp", kLinear, read_qwen3_5, types_by_interval},
+    inkling("inkling"),
+    inkling("inkling_model"),
+    inkling("inkling_mm_model"),
 }};
 
 const Family* find_family(std::string_view model_type) {
@@ -84,7 +122,13 @@ LayerTypes read_layer_types(const Json& fields, const Family* family) {
 ModelConfig::ModelConfig(const Json& config)
     : fields_(config["text_config"] ? config["text_config"] : config),
       model_type_((fields_["model_type"] ? fields_ : config)["model_type"].string()),
-      layer_types_(read_layer_types(fields_, find_family(model_type_))) {}
+      layer_types_(read_layer_types(fields_, find_family(model_type_))),
+      main_layer_count_(layer_count()) {
+  const Family* family = find_family(model_type_);
+  if (family == nullptr || family->mtp_types == nullptr) return;
+  const LayerTypes mtp_types = family->mtp_types(config, fields_);
+  layer_types_.insert(layer_types_.end(), mtp_types.begin(), mtp_types.end());
+}
 
 float ModelConfig::norm_epsilon(float fallback) const {
   const Json given = fields_["rms_norm_eps"];
@@ -107,11 +151,13 @@ std::unique_ptr<Blueprint> ModelConfig::blueprint(int index) const {
     fail(ErrorKind::kUnsupported, "model_type '", model_type_,
          "' is not supported; expected one of ", known);
   }
-  if (layer_type(index) != family->layer_type) {
+  const std::string_view second = family->second_layer_type;
+  if (layer_type(index) != family->layer_type && (second.empty() || layer_type(index) != second)) {
     fail(ErrorKind::kUnsupported, "only the model's ", family->layer_type,
-         " layers are supported, and this one is ", layer_type(index));
+         second.empty() ? "" : " and ", second, " layers are supported, and this one is ",
+         layer_type(index));
   }
-  return family->read(*this);
+  return family->read(*this, index);
 }
 
 }  // namespace attnkit

@@ -19,6 +19,8 @@ class ModelConfig {
   explicit ModelConfig(const Json& config);
 
   int layer_count() const { return static_cast<int>(layer_types_.size()); }
+  /// Those that follow are multi-token-prediction layers.
+  int main_layer_count() const { return main_layer_count_; }
   /// The config's word for a layer, such as "linear_attention".
   const std::string& layer_type(int index) const { return layer_types_[index]; }
   /// The language model's fields: those under "text_config", if there is one.
@@ -33,12 +35,14 @@ class ModelConfig {
   Json fields_;
   std::string model_type_;
   std::vector<std::string> layer_types_;
+  int main_layer_count_;
 };
 
 // One for each family of models, defined with its kind of layer.
-std::unique_ptr<Blueprint> read_kimi_linear(const ModelConfig& model);
-std::unique_ptr<Blueprint> read_glm5_next(const ModelConfig& model);
-std::unique_ptr<Blueprint> read_qwen3_next(const ModelConfig& model);
-std::unique_ptr<Blueprint> read_qwen3_5(const ModelConfig& model);
+std::unique_ptr<Blueprint> read_kimi_linear(const ModelConfig& model, int index);
+std::unique_ptr<Blueprint> read_glm5_next(const ModelConfig& model, int index);
+std::unique_ptr<Blueprint> read_qwen3_next(const ModelConfig& model, int index);
+std::unique_ptr<Blueprint> read_qwen3_5(const ModelConfig& model, int index);
+std::unique_ptr<Blueprint> read_inkling(const ModelConfig& model, int index);
 
 }  // namespace attnkit

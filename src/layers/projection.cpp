@@ -40,11 +40,20 @@ Projection::Projection(Context& context, const Weights& weights,
     rows += filler;
   }
   matrix_ = backend_of(context).pack(blocks, activations);
+
+  auto columns = parts_.begin();
+  for (const char* part : parts) {
+    const auto [begin, count] = *columns++;
+    const std::string name = concat(part, "_bias");
+    if (!weights.contains(name)) continue;
+    if (!bias().defined()) bias_ = context.allocate(working_type_, {rows});
+    context.copy(bias().slice(0, begin, count), weights.blocks(name).front().select(1, 0));
+  }
 }
 
 Tensor Projection::operator()(Step& step, const Tensor& input) const {
   const Tensor output = scratch_rows(step, working_type_, input.size(0), matrix_->outputs());
-  ops::linear(step, input, *matrix_, output);
+  ops::linear(step, input, *matrix_, output, bias());
   return output;
 }
 

@@ -16,11 +16,14 @@ Tensor scratch_rows(Step& step, DType dtype, std::int64_t tokens, std::int64_t w
 /// One or several weight matrices that read the same input, packed as one.
 class Projection {
  public:
-  /// Stacks the parts in order, each starting on a 16-byte boundary of the output.
+  /// Stacks the parts in order, each starting on a 16-byte boundary of the output. A part
+  /// "x" has the bias "x_bias", if the weights hold one.
   Projection(Context& context, const Weights& weights, std::initializer_list<const char*> parts,
              DType activations);
 
   const PackedMatrix& matrix() const { return *matrix_; }
+  /// Not defined if no part has one.
+  const Tensor& bias() const { return bias_.tensor(); }
   /// Projects into the workspace.
   Tensor operator()(Step& step, const Tensor& input) const;
   /// The columns of such a result that belong to the constructor's part number `index`.
@@ -33,6 +36,7 @@ class Projection {
   };
 
   std::unique_ptr<PackedMatrix> matrix_;
+  Buffer bias_;
   std::vector<Columns> parts_;
   DType working_type_;
 };

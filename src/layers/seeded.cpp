@@ -34,6 +34,7 @@ class RandomBits {
 double quantile(Role role, double p, double fan_in) {
   const double centred = 2 * p - 1;
   switch (role) {
+    case Role::kProfile:
     case Role::kProjection:  // bell-shaped (logistic), of variance 1 / fan_in
       return std::log(p / (1 - p)) * std::numbers::sqrt3 / std::numbers::pi / std::sqrt(fan_in);
     case Role::kFilter:
@@ -42,6 +43,8 @@ double quantile(Role role, double p, double fan_in) {
       return std::log(1 + 15 * p);
     case Role::kStepBias:  // softplus maps it to [0.001, 0.1]
       return std::log(std::expm1(1e-3 * std::pow(100.0, p)));
+    case Role::kBias:
+      return centred;
     case Role::kNormScale:
       break;
   }
@@ -53,7 +56,9 @@ void fill(const Tensor& tensor, Role role, RandomBits& random) {
   constexpr int kLevels = 4096;
   constexpr int kDrawsPerWord = 4;
   const std::int64_t count = tensor.numel();
-  const double fan_in = static_cast<double>(count) / static_cast<double>(tensor.size(0));
+  // Profiles are stored [in, out].
+  const auto fan_in =
+      static_cast<double>(role == Role::kProfile ? tensor.size(0) : count / tensor.size(0));
   std::array<std::uint16_t, kLevels> levels{};
   for (int i = 0; i < kLevels; ++i) {
     levels[i] = float_to_bf16(static_cast<float>(quantile(role, (i + 0.5) / kLevels, fan_in)));
@@ -93,10 +98,25 @@ std::string kda_config(const DeltaSizes& sizes, const std::string& model_type) {
       {{"linear_num_heads", sizes.key_heads}, {"linear_head_dim", sizes.key_dim}});
 }
 
+std::string inkling_config(const InklingConfig& layer) {
+  const auto field = [](const char* key, std::int64_t value) {
+    return concat(", \"", key, "\": ", std::to_string(value));
+  };
+  return concat(
+      R"({"model_type": "inkling_model", "num_hidden_layers": 1, "local_layer_ids": )",
+      layer.local ? "[0]" : "[]", field("hidden_size", layer.hidden),
+      field("num_attention_heads", layer.heads), field("num_key_value_heads", layer.kv_heads),
+      field("head_dim", layer.dim), field("d_rel", layer.profiles),
+      field(layer.local ? "sliding_window_size" : "rel_extent", layer.extent),
+      field("sconv_kernel_size", layer.conv_width),
+      layer.scaling_floor ? field("log_scaling_n_floor", *layer.scaling_floor) : "", std::boolalpha,
+      R"(, "q_bias": )", layer.input_bias, R"(, "o_bias": )", layer.output_bias, "}");
+}
+
 Checkpoint seeded_checkpoint(const std::string& config_json, int layer, std::uint64_t seed) {
   const WeightTable table =
       ModelConfig(Json::parse(config_json, "the config")).blueprint(layer)->weight_table();
-  const std::string prefix = tensor_prefixes(layer, table.module).front();
+  const std::string prefix = tensor_prefixes(layer, table).front();
   Context host({DeviceKind::kReference});
   RandomBits random(seed);
   std::vector<Buffer> buffers;

@@ -6,12 +6,16 @@
 
 #include "attnkit/checkpoint.hpp"
 #include "layers/delta_mixer.hpp"
+#include "layers/inkling_config.hpp"
 
 namespace attnkit {
 
 // hidden, key_heads, value_heads, key_dim, value_dim, conv_width
 constexpr DeltaSizes kQwen3Next80B{2048, 16, 32, 128, 128, 4};
 constexpr DeltaSizes kKimiLinear48B{2304, 32, 32, 128, 128, 4};
+// hidden, heads, kv_heads, dim, profiles, extent, conv_width, local, scaling_floor
+constexpr InklingConfig kInklingGlobalLayer{6144, 64, 8, 128, 16, 1024, 4, false, 128000};
+constexpr InklingConfig kInklingLocalLayer{6144, 64, 16, 128, 16, 512, 4, true};
 
 /// The config.json of a model whose only layer is GDN.
 std::string gdn_config(const DeltaSizes& sizes = kQwen3Next80B,
@@ -20,6 +24,8 @@ std::string gdn_config(const DeltaSizes& sizes = kQwen3Next80B,
 /// the bounded one.
 std::string kda_config(const DeltaSizes& sizes = kKimiLinear48B,
                        const std::string& model_type = "kimi_linear");
+/// The same for Inkling, with the default scaling_alpha and epsilon.
+std::string inkling_config(const InklingConfig& layer = kInklingGlobalLayer);
 
 /// Owns bf16 tensors for one layer of the config, named and laid out as in released files. They
 /// depend only on the arguments, and are scaled for inputs of unit variance.

@@ -10,10 +10,24 @@
 namespace attnkit {
 
 /// What each tensor-parallel rank takes an equal run of. Rows are split within each part.
-enum class Split : std::uint8_t { kReplicated, kRows, kColumns };
+enum class Split : std::uint8_t {
+  kReplicated,
+  kRows,
+  kColumns,
+  kKvRows,     // as kRows, but ranks share a KV head if they outnumber those
+  kFirstRank,  // whole, and absent from the other ranks
+};
 
 /// What a tensor is for, which tells `seeded_checkpoint` what values are realistic.
-enum class Role : std::uint8_t { kProjection, kFilter, kLogRate, kStepBias, kNormScale };
+enum class Role : std::uint8_t {
+  kProjection,
+  kFilter,
+  kLogRate,
+  kStepBias,
+  kNormScale,
+  kBias,
+  kProfile
+};
 
 /// Rows of a tensor that the layer asks for by name, whichever tensor holds them.
 struct Part {
@@ -46,6 +60,9 @@ struct WeightTable {
   /// The heads that ranks share out, and the config's name for their number.
   std::int64_t heads = 1;
   std::string heads_name;
+  std::int64_t kv_heads = 1;  // for Split::kKvRows
+  /// Where the released files keep the layer, if not under a usual prefix.
+  std::string own_prefix;
 };
 
 }  // namespace attnkit

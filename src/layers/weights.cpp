@@ -21,7 +21,7 @@ struct Found {
 
 Found find_tensors(const Checkpoint& checkpoint, int index, const WeightTable& table) {
   const std::vector<std::string> names = checkpoint.tensor_names();
-  const std::vector<std::string> prefixes = tensor_prefixes(index, table.module);
+  const std::vector<std::string> prefixes = tensor_prefixes(index, table);
   for (const std::string& prefix : prefixes) {
     Found found{prefix, {}};
     for (const std::string& name : names) {
@@ -80,25 +80,36 @@ Dims without_unit_axes(const Dims& shape) {
 
 }  // namespace
 
-std::vector<std::string> tensor_prefixes(int index, const std::string& module) {
+std::vector<std::string> tensor_prefixes(int index, const WeightTable& table) {
   std::vector<std::string> prefixes;
+  if (!table.own_prefix.empty()) prefixes.push_back(table.own_prefix);
   for (const char* root :
        {"model.", "model.language_model.", "language_model.model.", "language_model.", ""}) {
-    prefixes.push_back(concat(root, "layers.", std::to_string(index), ".", module, "."));
+    prefixes.push_back(concat(root, "layers.", std::to_string(index), ".", table.module, "."));
   }
   return prefixes;
 }
 
 Weights::Weights(const Checkpoint& checkpoint, int index, const WeightTable& table,
                  const LayerOptions& options) {
-  require(table.heads % options.tensor_parallel_size == 0, "tensor_parallel_size must divide ",
-          table.heads_name, "=", table.heads, ", got ", options.tensor_parallel_size);
+  const std::int64_t rank = options.tensor_parallel_rank;
+  const std::int64_t ranks = options.tensor_parallel_size;
+  require(table.heads % ranks == 0, "tensor_parallel_size must divide ", table.heads_name, "=",
+          table.heads, ", got ", ranks);
+  require(table.kv_heads % ranks == 0 || ranks % table.kv_heads == 0,
+          "tensor_parallel_size must divide the ", table.kv_heads,
+          " KV heads or be a multiple of them, got ", ranks);
   const Found found = find_tensors(checkpoint, index, table);
   const Layout& layout = closest_layout(table, found);
   check_names(layout, found);
   for (const WeightSpec& spec : layout) {
     const std::string name = found.prefix + spec.name;
-    cut(as_matrix(name, checkpoint.tensor(name), spec), spec, options);
+    const Tensor matrix = as_matrix(name, checkpoint.tensor(name), spec);
+    const std::int64_t shares =
+        spec.split == Split::kKvRows ? std::min(ranks, table.kv_heads) : ranks;
+    if (spec.split != Split::kFirstRank || rank == 0) {
+      cut(matrix, spec, rank * shares / ranks, shares);
+    }
   }
 }
 
@@ -122,10 +133,11 @@ Tensor Weights::as_matrix(const std::string& name, const Tensor& tensor, const W
   return compact.reshape({shape[0], compact.numel() / shape[0]});
 }
 
-void Weights::cut(const Tensor& matrix, const WeightSpec& spec, const LayerOptions& options) {
+void Weights::cut(const Tensor& matrix, const WeightSpec& spec, std::int64_t rank,
+                  std::int64_t ranks) {
   const auto share = [&](const Tensor& tensor, int axis) {
-    const std::int64_t length = tensor.size(axis) / options.tensor_parallel_size;
-    return tensor.slice(axis, options.tensor_parallel_rank * length, length);
+    const std::int64_t length = tensor.size(axis) / ranks;
+    return tensor.slice(axis, rank * length, length);
   };
   const Tensor groups = matrix.unflatten(0, {spec.groups, matrix.size(0) / spec.groups});
   std::int64_t first_row = 0;
@@ -133,6 +145,7 @@ void Weights::cut(const Tensor& matrix, const WeightSpec& spec, const LayerOptio
     Tensor runs = groups.slice(1, first_row, part.rows / spec.groups);  // [groups, rows, columns]
     first_row += runs.size(1);
     if (spec.split == Split::kRows) runs = share(runs, spec.groups > 1 ? 0 : 1);
+    if (spec.split == Split::kKvRows) runs = share(runs, 1);
     if (spec.split == Split::kColumns) runs = share(runs, 2);
     for (std::int64_t i = 0; i < runs.size(0); ++i) parts_[part.name].push_back(runs.select(0, i));
   }

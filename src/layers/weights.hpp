@@ -12,7 +12,7 @@
 namespace attnkit {
 
 /// What the names of a layer's tensors may begin with, the usual one first.
-std::vector<std::string> tensor_prefixes(int index, const std::string& module);
+std::vector<std::string> tensor_prefixes(int index, const WeightTable& table);
 
 /// One rank's share of one layer's tensors, checked against its table and cut into parts. It holds
 /// views, so the checkpoint must outlive it.
@@ -21,6 +21,7 @@ class Weights {
   Weights(const Checkpoint& checkpoint, int index, const WeightTable& table,
           const LayerOptions& options);
 
+  bool contains(const std::string& part) const { return parts_.contains(part); }
   /// A part as CPU matrices with contiguous rows, to be stacked in order.
   const std::vector<Tensor>& blocks(const std::string& part) const { return parts_.at(part); }
   /// The parts stacked into one fp32 tensor of this shape on the context's device.
@@ -29,7 +30,7 @@ class Weights {
 
  private:
   Tensor as_matrix(const std::string& name, const Tensor& tensor, const WeightSpec& spec);
-  void cut(const Tensor& matrix, const WeightSpec& spec, const LayerOptions& options);
+  void cut(const Tensor& matrix, const WeightSpec& spec, std::int64_t rank, std::int64_t ranks);
 
   std::map<std::string, std::vector<Tensor>> parts_;
   std::vector<std::vector<std::byte>> compacted_;  // copies of strided tensors

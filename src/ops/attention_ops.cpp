@@ -11,8 +11,6 @@
 namespace attnkit::ops {
 namespace {
 
-constexpr std::int64_t kMaxExtent = 1 << 20;
-
 // What q and the keys say about the sizes of everything else.
 struct Sizes {
   HeadAxes queries;

@@ -3,14 +3,19 @@
 
 namespace attnkit::ops {
 
-void linear(Step& step, const Tensor& input, const PackedMatrix& weight, const Tensor& output) {
+void linear(Step& step, const Tensor& input, const PackedMatrix& weight, const Tensor& output,
+            const Tensor& bias) {
   const Checker check(step, "linear");
   check.shape("input", input, {{"tokens"}, {"inputs", weight.inputs()}});
   check.shape("output", output, {{"tokens", input.size(0)}, {"outputs", weight.outputs()}});
   check.last_axis_contiguous("input", input);
   check.last_axis_contiguous("output", output);
   check.writable("output", output);
-  if (input.size(0) > 0) step.backend.linear(step, {input, &weight, output});
+  if (bias.defined()) {
+    check.list("bias", bias, {"outputs", weight.outputs()},
+               step.backend.working_type(input.dtype()));
+  }
+  if (input.size(0) > 0) step.backend.linear(step, {input, &weight, output, bias});
 }
 
 Tensor scratch(Step& step, DType dtype, const Dims& shape) {

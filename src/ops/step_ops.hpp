@@ -7,7 +7,8 @@
 
 namespace attnkit::ops {
 
-void linear(Step& step, const Tensor& input, const PackedMatrix& weight, const Tensor& output);
+void linear(Step& step, const Tensor& input, const PackedMatrix& weight, const Tensor& output,
+            const Tensor& bias = {});
 void causal_conv(Step& step, const Batch& batch, const CausalConvArgs& args);
 void delta_rule(Step& step, const Batch& batch, const DeltaRuleArgs& args);
 void gated_norm(Step& step, const GatedNormArgs& args);

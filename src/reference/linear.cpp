@@ -62,9 +62,11 @@ void linear(const LinearCall& call) {
   const Tensor& y = call.output;
   for_each_task(matrix.outputs(), [&](std::int64_t output) {
     const Vector weights = matrix.row(output);
+    const double bias =
+        call.bias.defined() ? load_element(call.bias.data(), call.bias.dtype(), output) : 0;
     for (std::int64_t token = 0; token < y.size(0); ++token) {
       store_element(y.data(), y.dtype(), token * y.stride(0) + output,
-                    dot(weights.data(), x.data() + token * inputs, inputs));
+                    bias + dot(weights.data(), x.data() + token * inputs, inputs));
     }
   });
 }

@@ -4,6 +4,8 @@ attnkit_add_test(attnkit_layers_tests
   example_test.cpp
   fixtures.cpp
   forward_test.cpp
+  inkling_test.cpp
+  sequence_pool_test.cpp
   weights_test.cpp)
 target_link_libraries(attnkit_layers_tests PRIVATE attnkit_test_support)
 

@@ -109,6 +109,7 @@ TEST_F(CliTest, BadUsageExitsWithTwo) {
   expect_refusal("run case --layer 0 --output out", 2, "--input is required");
   expect_refusal(run + "--device tpu", 2, "unknown device 'tpu'");
   expect_refusal(run + "--dtype i32", 2, "expected f32, bf16 or f16");
+  expect_refusal(run + "--kv-dtype i32", 2, "expected f8, bf16, f16 or f32");
   expect_refusal(run + "--chunks 4,x", 2, "got 'x'");
   expect_refusal(run + "--chunks 0,0", 2, "at least one positive length");
   expect_refusal(run + "--threads -1", 2, "--threads");
@@ -123,6 +124,7 @@ TEST_F(CliTest, AFailedRunExitsWithOneAndLeavesNoFile) {
                  "has no tensor 'input'");
   expect_refusal(run + "--tp 2", 1, "multi-rank runs are not supported yet");
   expect_refusal(run + "--use-topk", 1, "--use-topk does not apply");
+  expect_refusal(run + "--kv-dtype f8", 1, "--kv-dtype does not apply");
   expect_refusal(to + "absent/out", 1, "there is no folder");
   expect_refusal(to + "case/io.safetensors", 1, "is the input file");
   expect_refusal(to + "case/model.safetensors", 1, "is one of the model's files");
@@ -171,6 +173,25 @@ TEST_F(CliTest, CheckFailsOnAnyWrongResult) {
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.err, HasSubstr("has no tensor 'conv_state'"));
   expect_refusal("check absent", 1, "absent is not a folder");
+}
+
+TEST_F(CliTest, RunsChecksAndDescribesAPagedLayer) {
+  const std::string config = inkling_config(kOddGlobal);
+  const Checkpoint checkpoint = seeded_checkpoint(config);
+  folder.write("case/config.json", config);
+  write_safetensors(folder / "case/model.safetensors", tensors_of(checkpoint));
+  io = {{"input", io["input"]}, {"output", reference_output(checkpoint, io["input"])}};
+  write_io();
+  const std::string run = kRun + std::string("--device cpu --page-size 5 --chunks 7,1,0,20");
+  ASSERT_EQ(attnkit(run).status, 0);
+  EXPECT_LE(output_error(), error_limit(DType::kF32));
+  ASSERT_EQ(attnkit(run + " --kv-dtype f8").status, 0);
+  EXPECT_THAT(output_error(), testing::AllOf(testing::Gt(0.01), testing::Lt(0.05)));
+  EXPECT_THAT(attnkit("check case").out, HasSubstr("1 passed, 0 failed"));
+  EXPECT_THAT(attnkit("info case").out, HasSubstr("per token"));
+  io["output"].rows(44)[0] += 0.1;
+  write_io();
+  EXPECT_EQ(attnkit("check case --dtype f32").status, 1);
 }
 
 TEST_F(CliTest, InfoListsDevicesAndLayers) {

@@ -16,6 +16,11 @@ constexpr const char* kQwen = R"({"model_type": "qwen3_next", "hidden_size": 204
     "num_hidden_layers": 5, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
     "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4})";
 
+constexpr const char* kInkling = R"({"model_type": "inkling_model", "hidden_size": 6144,
+    "num_hidden_layers": 3, "local_layer_ids": [0, 2], "num_attention_heads": 64,
+    "num_key_value_heads": 8, "head_dim": 128, "swa_num_key_value_heads": 16,
+    "log_scaling_n_floor": 128000})";
+
 std::vector<LayerInfo> describe(const std::string& config) {
   return describe_layers(Checkpoint::from_memory(config, {}));
 }
@@ -97,13 +102,16 @@ TEST(ConfigTest, VariantsThatWouldComeOutWrongAreUnsupported) {
       {with_fields(kQwen, R"("hidden_act": "gelu")"), "hidden_act 'gelu'"},
       {with_fields(kQwen, R"("output_gate_type": "tanh")"), "output_gate_type 'tanh'"},
       {with_fields(kQwen, R"("linear_allow_neg_eigval": true)"), "linear_allow_neg_eigval"},
+      {with_type(kInkling, "inkling2_model"), "model_type 'inkling2_model'"},
+      {with_fields(kInkling, R"("layer_types": ["moe", "hybrid", "hybrid"])"), "this one is moe"},
       {with_type(gdn_config(), "mamba2"), "model_type 'mamba2'"}};
   for (const auto& variant : variants) {
     const LayerInfo layer = describe(variant.first)[0];
     EXPECT_FALSE(layer.supported);
     EXPECT_THAT(layer.description, HasSubstr(variant.second));
-    EXPECT_THAT([&] { reference_output(Checkpoint::from_memory(variant.first, {}), {}); },
-                fails_with("layer 0: " + layer.description));
+    EXPECT_THAT(
+        [&] { reference_output(Checkpoint::from_memory(variant.first, {}), Array({1, 1})); },
+        fails_with("layer 0: " + layer.description));
   }
 }
 
@@ -120,6 +128,56 @@ TEST(ConfigTest, ABadValueIsNamed) {
   EXPECT_THAT(describing(kQwen, R"("layer_types": ["linear_attention"])"),
               fails_with("an entry for each of num_hidden_layers"));
   EXPECT_THAT([] { describe("{}"); }, fails_with("model_type is missing"));
+}
+
+TEST(ConfigTest, InklingLayersHaveTheSizesOfTheirOwnKind) {
+  const std::vector<LayerInfo> layers = describe(kInkling);
+  EXPECT_EQ(layers[0].description, "local, 64 query and 16 KV heads of 128, window 512");
+  EXPECT_EQ(layers[0].cache_bytes_per_sequence, (512 + 3) * 8192);
+  EXPECT_EQ(layers[0].cache_bytes_per_token, 0);
+  EXPECT_EQ(layers[1].description,
+            "global, 64 query and 8 KV heads of 128, bias extent 1024, length scaling from 128000 "
+            "tokens");
+  EXPECT_EQ(layers[1].cache_bytes_per_token, 4096);
+  EXPECT_THAT(describe(with_fields(kInkling, R"("head_dim": null)"))[0].description,
+              HasSubstr("heads of 96"));
+  for (const std::string name : {"sconv_kernel_size", "conv_kernel_size"}) {
+    const LayerInfo layer = describe(with_fields(kInkling, "\"" + name + "\": 2"))[0];
+    EXPECT_EQ(layer.paging.value_or(Paging{}).conv_width, 2);
+  }
+}
+
+TEST(ConfigTest, InklingsPredictionLayersFollowItsMainOnes) {
+  const auto kinds = [](const std::string& config) {
+    std::string letters;
+    for (const LayerInfo& layer : describe(config)) letters += layer.description[0];
+    return letters;
+  };
+  EXPECT_EQ(kinds(kInkling), "lgl");
+  EXPECT_EQ(kinds(with_fields(kInkling, R"("layer_types": ["hybrid", "hybrid_sliding", "hybrid"],
+      "num_mtp_layers": 2, "mtp_local_layer_ids": [0])")),
+            "glglg");
+  EXPECT_EQ(kinds(with_fields(R"({"model_type": "inkling_mm_model", "mtp_config":
+      {"num_nextn_predict_layers": 2, "local_layer_ids": [1]}})",
+                              std::string(R"("text_config": )") + kInkling)),
+            "lglgl");
+}
+
+TEST(ConfigTest, ABadInklingValueIsNamed) {
+  const std::vector<std::pair<std::string, std::string>> mistakes = {
+      {R"("local_layer_ids": null)", "a list of layers, as there is no layer_types"},
+      {R"("local_layer_ids": [-1])", "local_layer_ids[0] must be an integer from 0"},
+      {R"("num_attention_heads": null)", "num_attention_heads"},
+      {R"("swa_num_key_value_heads": 24)", "swa_num_key_value_heads must be a divisor of the 64"},
+      {R"("swa_head_dim": 1024)", "swa_head_dim must be an integer from 1 to 512"},
+      {R"("sliding_window_size": 0)", "sliding_window_size must be an integer from 1"},
+      {R"("d_rel": 257)", "d_rel must be an integer from 1 to 256"},
+      {R"("log_scaling_n_floor": 0)", "log_scaling_n_floor must be an integer from 1"},
+      {R"("log_scaling_alpha": "0.1")", "log_scaling_alpha must be a finite number"},
+      {R"("q_bias": "no")", "q_bias must be"}};
+  for (const auto& [members, message] : mistakes) {
+    EXPECT_THAT(describing(kInkling, members), fails_with(message));
+  }
 }
 
 // With every size 1, a layer is a few lines of scalar arithmetic.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <memory>
 #include <numeric>
 #include <sstream>
 
@@ -13,6 +14,28 @@
 namespace attnkit::test {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// Calls `forward(x, y)` on device copies, with a workspace of exactly `bytes`.
+template <class Forward>
+Array run_on_device(Context& context, DType dtype, const Array& input, std::size_t bytes,
+                    const Forward& forward) {
+  Array output(input.tensor().shape(), NAN);
+  const Buffer x = context.allocate(dtype, input.tensor().shape());
+  const Buffer y = context.allocate(dtype, input.tensor().shape());
+  context.copy(x.tensor(), input.tensor());
+  context.copy(y.tensor(), output.tensor());
+  const Buffer workspace = context.allocate(DType::kBool, {static_cast<std::int64_t>(bytes)});
+  const std::unique_ptr<Context, void (*)(Context*)> lent(
+      &context, [](Context* borrower) { borrower->use_workspace(nullptr, 0); });
+  context.use_workspace(workspace.tensor().data(), bytes);
+  forward(x.tensor(), y.tensor());
+  context.copy(output.tensor(), y.tensor());
+  return output;
+}
+
+}  // namespace
 
 std::vector<std::string> small_configs() {
   return {gdn_config(kTunedSizes), gdn_config(kOddSizes, "qwen3_5"), kda_config(kTunedSizes),
@@ -51,7 +74,16 @@ Array stacked(const std::vector<Array>& arrays) {
 
 Array reference_output(const Checkpoint& checkpoint, const Array& input,
                        const LayerOptions& options) {
-  return LoadedLayer(reference_context(), checkpoint, options).forward(input);
+  const std::int64_t tokens = std::max<std::int64_t>(input.tensor().size(0), 1);
+  return PooledLayer(reference_context(), checkpoint, options,
+                     {.tokens = tokens, .cache = {.page_size = tokens}})
+      .forward({input.tensor().size(0)}, input);
+}
+
+testing::AssertionResult close(const Array& actual, const Array& expected, double limit) {
+  const double error = relative_error(actual.values(), expected.values());
+  if (error <= limit) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the error " << error << " is over " << limit;
 }
 
 LoadedLayer::LoadedLayer(Context& context, const Checkpoint& checkpoint,
@@ -65,6 +97,12 @@ Tensor LoadedLayer::upload(const Array& values, DType dtype) {
   const Tensor tensor =
       buffers_.emplace_back(context.allocate(dtype, values.tensor().shape())).tensor();
   context.copy(tensor, values.tensor());
+  return tensor;
+}
+
+Tensor LoadedLayer::upload(std::vector<int> values, const Dims& shape) {
+  const Tensor tensor = buffers_.emplace_back(context.allocate(DType::kI32, shape)).tensor();
+  context.copy(tensor, Tensor(values.data(), DType::kI32, {std::ssize(values)}).reshape(shape));
   return tensor;
 }
 
@@ -98,20 +136,41 @@ Array LoadedLayer::download(const Tensor& tensor) {
 }
 
 Array LoadedLayer::forward(const Schedule& schedule, const Array& input) {
-  const Tensor x = upload(input, layer.dtype());
-  const Tensor y = upload(Array(x.shape(), NAN), layer.dtype());
-  const auto bytes = static_cast<std::int64_t>(
-      layer.workspace_bytes(context, x.size(0), std::ssize(schedule.lengths)));
-  const Buffer workspace = context.allocate(DType::kBool, {bytes});
-  context.use_workspace(workspace.tensor().data(), bytes);
-  layer.forward(context, upload(schedule), x, cache, y);
-  Array output = download(y);
-  context.use_workspace(nullptr, 0);
-  return output;
+  return forward_batch(upload(schedule), input);
+}
+
+Array LoadedLayer::forward_batch(const Batch& batch, const Array& input) {
+  return run_on_device(
+      context, layer.dtype(), input,
+      layer.workspace_bytes(context, input.tensor().size(0), batch.offsets.size(0) - 1),
+      [&](const Tensor& x, const Tensor& y) { layer.forward(context, batch, x, cache, y); });
 }
 
 Array LoadedLayer::forward(const Array& input) {
   return forward({{static_cast<int>(input.tensor().size(0))}, {0}}, input);
+}
+
+PooledLayer::PooledLayer(Context& context, const Checkpoint& checkpoint,
+                         const LayerOptions& options, const PoolOptions& pool_options)
+    : context(context),
+      layer(Layer::load(context, checkpoint, 0, options)),
+      pool(context, layer, pool_options) {}
+
+Array PooledLayer::forward(const std::vector<std::int64_t>& lengths, const Array& input) {
+  return run_on_device(
+      context, layer.dtype(), input, pool.workspace_bytes(context, input.tensor().size(0)),
+      [&](const Tensor& x, const Tensor& y) { pool.forward(context, lengths, x, y); });
+}
+
+Array PooledLayer::feed(const Array& input, const std::vector<std::int64_t>& cuts) {
+  std::vector<Array> outputs;
+  for (std::int64_t done = 0; done < input.tensor().size(0);) {
+    const std::int64_t length =
+        std::min(cuts[outputs.size() % cuts.size()], input.tensor().size(0) - done);
+    outputs.push_back(forward({length}, rows_of(input, done, length)));
+    done += length;
+  }
+  return stacked(outputs);
 }
 
 TemporaryFolder::TemporaryFolder() {

@@ -1,6 +1,9 @@
 // Small models, folders to keep them in, and a layer that tests can call with CPU arrays.
 #pragma once
 
+#include <gtest/gtest.h>
+
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -16,6 +19,13 @@ namespace attnkit::test {
 /// Heads of the size that the tuned kernels take, and sizes that are multiples of nothing.
 constexpr DeltaSizes kTunedSizes{72, 2, 4, 128, 128, 4};
 constexpr DeltaSizes kOddSizes{37, 2, 6, 9, 5, 3};
+
+// hidden, heads, kv_heads, dim, profiles, extent, conv_width, local, scaling_floor
+constexpr InklingConfig kTunedGlobal{72, 8, 1, 128, 16, 48, 4, false, 20};
+constexpr InklingConfig kTunedLocal{72, 8, 2, 128, 16, 40, 4, true};
+constexpr InklingConfig kOddGlobal{37, 6, 2, 9, 5, 11, 3, false, 7};
+constexpr InklingConfig kOddLocal{37, 6, 3, 10, 3, 5, 7, true};
+inline constexpr std::array kSmallInklings = {kTunedGlobal, kTunedLocal, kOddGlobal, kOddLocal};
 
 /// Configs for GDN and KDA at both sizes.
 std::vector<std::string> small_configs();
@@ -33,6 +43,37 @@ Array stacked(const std::vector<Array>& arrays);
 /// One new sequence through layer 0 on the reference back end.
 Array reference_output(const Checkpoint& checkpoint, const Array& input,
                        const LayerOptions& options = {.dtype = DType::kF64});
+
+testing::AssertionResult close(const Array& actual, const Array& expected, double limit);
+
+/// A seeded layer, and sequences with the outputs that they must give.
+class Example {
+ public:
+  Example(const std::string& config, const std::vector<int>& lengths)
+      : checkpoint(seeded_checkpoint(config)),
+        hidden(describe_layers(checkpoint)[0].hidden_size),
+        trace_(__FILE__, __LINE__, config) {
+    for (const int length : lengths) {
+      inputs_.push_back(random_input(length, hidden, inputs_.size()));
+      outputs_.push_back(reference_output(checkpoint, inputs_.back()));
+    }
+  }
+
+  Array input(int sequence, int first, int count) const {
+    return rows_of(inputs_[sequence], first, count);
+  }
+  Array output(int sequence, int first, int count) const {
+    return rows_of(outputs_[sequence], first, count);
+  }
+
+  Checkpoint checkpoint;
+  std::int64_t hidden;
+
+ private:
+  std::vector<Array> inputs_;
+  std::vector<Array> outputs_;
+  testing::ScopedTrace trace_;
+};
 
 /// A Batch in plain lists. Empty ones are left out.
 struct Schedule {
@@ -52,11 +93,13 @@ class LoadedLayer {
 
   /// Device memory that lives as long as this object.
   Tensor upload(const Array& values, DType dtype);
+  Tensor upload(std::vector<int> values, const Dims& shape);
   Batch upload(const Schedule& schedule);
   Array download(const Tensor& tensor);
 
   /// Runs with exactly the workspace that the layer asks for.
   Array forward(const Schedule& schedule, const Array& input);
+  Array forward_batch(const Batch& batch, const Array& input);
   /// Continues the sequence in slot 0.
   Array forward(const Array& input);
 
@@ -66,6 +109,22 @@ class LoadedLayer {
 
  private:
   std::vector<Buffer> buffers_;
+};
+
+/// Layer 0 of a checkpoint with a SequencePool, on one context.
+class PooledLayer {
+ public:
+  PooledLayer(Context& context, const Checkpoint& checkpoint, const LayerOptions& options,
+              const PoolOptions& pool_options);
+
+  /// Runs with exactly the workspace that the pool asks for.
+  Array forward(const std::vector<std::int64_t>& lengths, const Array& input);
+  /// Feeds the only sequence in calls of these lengths, repeating the list.
+  Array feed(const Array& input, const std::vector<std::int64_t>& cuts);
+
+  Context& context;
+  Layer layer;
+  SequencePool pool;
 };
 
 /// A new folder, with a space and an accent in its name, that is removed afterwards.

@@ -11,41 +11,6 @@
 namespace attnkit::test {
 namespace {
 
-// A seeded layer, and sequences with the outputs that they must give.
-class Example {
- public:
-  Example(const std::string& config, const std::vector<int>& lengths)
-      : checkpoint(seeded_checkpoint(config)),
-        hidden(describe_layers(checkpoint)[0].hidden_size),
-        trace_(__FILE__, __LINE__, config) {
-    for (const int length : lengths) {
-      inputs_.push_back(random_input(length, hidden, inputs_.size()));
-      outputs_.push_back(reference_output(checkpoint, inputs_.back()));
-    }
-  }
-
-  Array input(int sequence, int first, int count) const {
-    return rows_of(inputs_[sequence], first, count);
-  }
-  Array output(int sequence, int first, int count) const {
-    return rows_of(outputs_[sequence], first, count);
-  }
-
-  Checkpoint checkpoint;
-  std::int64_t hidden;
-
- private:
-  std::vector<Array> inputs_;
-  std::vector<Array> outputs_;
-  testing::ScopedTrace trace_;
-};
-
-testing::AssertionResult close(const Array& actual, const Array& expected, double limit) {
-  const double error = relative_error(actual.values(), expected.values());
-  if (error <= limit) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "the error " << error << " is over " << limit;
-}
-
 class LayerTest : public TargetTest {};
 ATTNKIT_ON_EVERY_TARGET(LayerTest);
 

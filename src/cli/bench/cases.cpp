@@ -54,6 +54,48 @@ void add_cases(bool is_kda, std::vector<BenchCase>& cases) {
   decode("layer-decode-b32", Scope::kLayer, 32);
 }
 
+void add_inkling_cases(std::vector<BenchCase>& cases) {
+  // `context` counts the new tokens too.
+  const auto add = [&](const std::string& name, Scope scope, int sequences, int length,
+                       int context) -> BenchCase& {
+    const bool local = name.starts_with("local");
+    const Phase short_phase = length == 1 ? Phase::kDecode : Phase::kVerify;
+    return cases.emplace_back(BenchCase{.name = "inkling-" + name,
+                                        .scope = scope,
+                                        .phase = length == context ? Phase::kPrefill : short_phase,
+                                        .lengths = std::vector(sequences, length),
+                                        .inkling = local ? kInklingLocalLayer : kInklingGlobalLayer,
+                                        .past = context - length});
+  };
+  add("global-8k", Scope::kCore, 1, 8192, 8192);
+  add("local-8k", Scope::kCore, 1, 8192, 8192);
+  add("decode-b32-8k", Scope::kCore, 32, 1, 8192);
+  add("decode-b1-128k", Scope::kCore, 1, 1, 131072);
+  add("local-decode-b32", Scope::kCore, 32, 1, 1000);
+  add("verify-b32x4-8k", Scope::kCore, 32, 4, 8192);
+  add("fp8-decode-b32-8k", Scope::kCore, 32, 1, 8192).kv_dtype = DType::kF8E4M3;
+
+  add("layer-512", Scope::kLayer, 1, 512, 512).suits_cpu = true;
+  add("layer-8k", Scope::kLayer, 1, 8192, 8192);
+  add("local-layer-8k", Scope::kLayer, 1, 8192, 8192);
+  add("layer-decode-b1", Scope::kLayer, 1, 1, 4097).suits_cpu = true;
+  add("layer-decode-b32", Scope::kLayer, 32, 1, 4097);
+}
+
+// The bias's own products are left out, so that the floor is that of plain attention.
+Work attention_work(const BenchCase& c, std::int64_t weights) {
+  const InklingConfig& s = *c.inkling;
+  std::int64_t pairs = 0;
+  for (std::int64_t keys = c.past + 1; keys <= c.past + c.lengths.front(); ++keys) {
+    pairs += c.sequences() * std::min(keys, s.window().value_or(keys));
+  }
+  const std::int64_t per_token =
+      c.scope == Scope::kLayer ? 2 * s.hidden : s.heads * (2 * s.dim + s.profiles);
+  return {
+      static_cast<double>((c.tokens() * per_token + weights) * kActivationBytes + c.state_bytes()),
+      static_cast<double>(4 * s.dim * s.heads * pairs + 2 * weights * c.tokens())};
+}
+
 std::set<std::string> names_matching(const std::vector<BenchCase>& cases, const std::string& part,
                                      bool only_for_cpu) {
   std::set<std::string> names;
@@ -68,7 +110,16 @@ std::set<std::string> names_matching(const std::vector<BenchCase>& cases, const 
 
 std::int64_t BenchCase::tokens() const { return std::reduce(lengths.begin(), lengths.end()); }
 
+std::int64_t BenchCase::pages_per_sequence() const {
+  return ceil_div(past + lengths.front(), kPageSize);
+}
+
 std::int64_t BenchCase::state_bytes() const {
+  if (inkling) {
+    const std::int64_t seen = std::min(past, inkling->window().value_or(past + 1) - 1);
+    return sequences() * (seen + lengths.front()) * inkling->kv_heads * 2 * inkling->dim *
+           static_cast<std::int64_t>(size_of(kv_dtype));
+  }
   return sequences() * sizes.values() * sizes.key_dim * kStateBytes;
 }
 
@@ -76,6 +127,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
   std::vector<BenchCase> cases;
   add_cases(false, cases);
   add_cases(true, cases);
+  add_inkling_cases(cases);
   std::set<std::string> selected;
   std::istringstream parts(std::string(filter) + (filter.ends_with(',') ? "" : ","));
   for (std::string part; std::getline(parts, part, ',');) {
@@ -94,6 +146,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
 }
 
 Work compulsory_work(const BenchCase& c, std::int64_t weights) {
+  if (c.inkling) return attention_work(c, weights);
   const DeltaSizes& s = c.sizes;
   const std::int64_t values = s.values();
   const std::int64_t channels = s.channels();

@@ -1,21 +1,25 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "layers/delta_mixer.hpp"
+#include "layers/inkling_config.hpp"
 
 namespace attnkit::cli {
 
 enum class Scope : std::uint8_t {
-  kCore,   // gates, q/k norm and recurrence
+  kCore,   // gates, q/k norm and recurrence; for Inkling, attention with its bias
   kMixer,  // with the convolution and the gated norm
   kLayer,  // with the projections too
 };
 
 enum class Phase : std::uint8_t { kPrefill, kDecode, kVerify };
+
+constexpr std::int64_t kPageSize = 64;
 
 /// Activations are bf16 and the state is fp32. Every sequence continues from a state.
 struct BenchCase {
@@ -26,12 +30,18 @@ struct BenchCase {
   DeltaSizes sizes;
   std::vector<int> lengths;
   bool suits_cpu = false;
+  /// In place of `is_kda` and `sizes`. Its sequences all have the same lengths.
+  std::optional<InklingConfig> inkling;
+  std::int64_t past = 0;  // cached tokens in each sequence
+  DType kv_dtype = DType::kBF16;
 
   std::int64_t sequences() const { return std::ssize(lengths); }
   std::int64_t tokens() const;
   /// A verify step stores a state for each token.
   int slots_per_sequence() const { return phase == Phase::kVerify ? lengths.front() : 1; }
-  /// Of one slot of each sequence.
+  std::int64_t hidden() const { return inkling ? inkling->hidden : sizes.hidden; }
+  std::int64_t pages_per_sequence() const;
+  /// Of one slot of each sequence, or of the keys and values that the call sees.
   std::int64_t state_bytes() const;
 };
 

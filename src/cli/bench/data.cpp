@@ -81,7 +81,8 @@ double relative_error(const Tensor& actual, const Tensor& expected) {
 double worse_error(double a, double b) { return std::isnan(a) || a > b ? a : b; }
 
 Batches::Batches(Context& context, const BenchCase& bench_case, std::int64_t copies)
-    : max_length_(std::ranges::max(bench_case.lengths)) {
+    : max_length_(std::ranges::max(bench_case.lengths)),
+      max_context_(bench_case.past + max_length_) {
   const std::int64_t sequences = bench_case.sequences();
   const int columns = bench_case.slots_per_sequence();
   std::vector<std::int32_t> offsets(sequences + 1);
@@ -90,16 +91,39 @@ Batches::Batches(Context& context, const BenchCase& bench_case, std::int64_t cop
   std::vector<std::int32_t> slots(copies * sequences * columns);
   std::iota(slots.begin(), slots.end(), 0);
   slots_ = upload_ints(context, slots, {copies, sequences, columns});
-  if (bench_case.phase == Phase::kVerify) {
+  if (bench_case.inkling) {
+    const auto context_length = static_cast<std::int32_t>(max_context_);
+    context_lengths_ = upload_ints(context, std::vector(sequences, context_length), {sequences});
+    const std::int64_t run = bench_case.pages_per_sequence();
+    std::vector<std::int32_t> pages(copies * sequences * run);
+    std::iota(pages.begin(), pages.end(), 0);
+    for (auto first = pages.begin(); first != pages.end(); first += run) {
+      std::shuffle(first, first + run, std::minstd_rand(run));
+    }
+    pages_ = upload_ints(context, pages, {copies, sequences, run});
+  } else if (bench_case.phase == Phase::kVerify) {
     accepted_ = upload_ints(context, std::vector(sequences, columns), {sequences});
   }
 }
 
 Batch Batches::at(std::int64_t copy) const {
+  const PageTable table{pages() > 0 ? pages_.tensor().select(0, copy) : Tensor()};
   return {.offsets = offsets_.tensor(),
           .slots = slots_.tensor().select(0, copy),
           .accepted = accepted_.tensor(),
-          .max_length = max_length_};
+          .max_length = max_length_,
+          .context_lengths = context_lengths_.tensor(),
+          .kv_pages = table,
+          .conv_pages = table,
+          .max_context = max_context_};
+}
+
+CacheOptions Batches::cache_options() const {
+  return {.slots = slots(),
+          .pages = pages(),
+          .conv_pages = pages(),
+          .page_size = kPageSize,
+          .conv_page_size = kPageSize};
 }
 
 }  // namespace attnkit::cli

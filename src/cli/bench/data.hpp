@@ -35,20 +35,26 @@ double relative_error(const Tensor& actual, const Tensor& expected);
 double worse_error(double a, double b);
 
 /// A case's batch on a device, once for each of `copies` sets of slots that share nothing. Slots
-/// are numbered by copy, then sequence, then column.
+/// are numbered by copy, then sequence, then column. So are pages, but in no order within a
+/// sequence.
 class Batches {
  public:
   Batches(Context& context, const BenchCase& bench_case, std::int64_t copies);
 
   std::int64_t copies() const { return slots_.tensor().size(0); }
   std::int64_t slots() const { return slots_.tensor().numel(); }
+  std::int64_t pages() const { return pages_.tensor().defined() ? pages_.tensor().numel() : 0; }
+  CacheOptions cache_options() const;
   Batch at(std::int64_t copy) const;
 
  private:
   Buffer offsets_;
   Buffer slots_;
   Buffer accepted_;
+  Buffer context_lengths_;
+  Buffer pages_;
   int max_length_;
+  std::int64_t max_context_;
 };
 
 }  // namespace attnkit::cli

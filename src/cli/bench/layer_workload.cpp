@@ -15,6 +15,14 @@ constexpr int kSampledTokens = 80;  // past the first chunk of any kernel
 constexpr std::size_t kSampledSequences = 4;
 
 const Checkpoint& checkpoint_of(const BenchCase& bench_case) {
+  if (bench_case.inkling && bench_case.inkling->local) {
+    static const Checkpoint local = seeded_checkpoint(inkling_config(kInklingLocalLayer));
+    return local;
+  }
+  if (bench_case.inkling) {
+    static const Checkpoint global = seeded_checkpoint(inkling_config(kInklingGlobalLayer));
+    return global;
+  }
   if (bench_case.is_kda) {
     static const Checkpoint kda = seeded_checkpoint(kda_config());
     return kda;
@@ -36,12 +44,12 @@ class LayerWorkload final : public Workload {
       : context_(context),
         case_(c),
         batches_(context, c, copies),
-        input_(Noise(DType::kBF16, {c.tokens(), c.sizes.hidden}, 1, 1).upload(context)),
+        input_(Noise(DType::kBF16, {c.tokens(), c.hidden()}, 1, 1).upload(context)),
         output_(context.allocate(DType::kBF16, input_.tensor().shape())) {
     for (std::int64_t copy = 0; copy < copies; ++copy) {
       layers_.push_back(Layer::load(context, checkpoint_of(c), 0));
     }
-    cache_spec_ = layers_[0].cache_spec({.slots = batches_.slots()});
+    cache_spec_ = layers_[0].cache_spec(batches_.cache_options());
     cache_ = Cache(context, cache_spec_);
     for (const PoolSpec& pool : cache_spec_.pools) {
       Noise(pool.dtype, pool.shape, 0.2F, 2).fill(context, cache_.pool(pool.name));
@@ -58,7 +66,7 @@ class LayerWorkload final : public Workload {
 
   std::vector<Check> launch_and_sample() override {
     BenchCase part = case_;
-    part.lengths.resize(std::min(part.lengths.size(), kSampledSequences));
+    part.lengths.resize(std::min(part.lengths.size(), part.inkling ? 2 : kSampledSequences));
     if (part.lengths[0] > kSampledTokens) part.lengths = {kSampledTokens};
     const auto first_rows = [&](const Buffer& rows) {
       return fetch(context_, rows.tensor().slice(0, 0, part.tokens()), DType::kF32);
@@ -66,9 +74,10 @@ class LayerWorkload final : public Workload {
 
     Context reference({DeviceKind::kReference});
     const Layer layer = Layer::load(reference, checkpoint_of(case_), 0, {.dtype = DType::kF32});
-    const Cache cache(reference, layer.cache_spec({.slots = part.sequences()}));
+    const Cache cache(reference, layer.cache_spec(Batches(reference, part, 1).cache_options()));
     for (const PoolSpec& pool : cache_spec_.pools) {
-      context_.copy(cache.pool(pool.name), cache_.pool(pool.name).slice(0, 0, part.sequences()));
+      const Tensor& copy = cache.pool(pool.name);
+      context_.copy(copy, cache_.pool(pool.name).slice(0, 0, copy.size(0)));
     }
     launch(0);
 

@@ -30,6 +30,35 @@ std::string line(const std::string& name, const std::array<std::string, 4>& numb
   return text.str();
 }
 
+Json work_json(const BenchCase& c) {
+  Json work = {{"kind", c.is_kda ? "kda" : "gdn"},
+               {"scope", kScopeNames.at(static_cast<std::size_t>(c.scope))},
+               {"phase", kPhaseNames.at(static_cast<std::size_t>(c.phase))},
+               {"hidden", c.hidden()},
+               {"lengths", c.lengths}};
+  if (c.inkling) {
+    const InklingConfig& s = *c.inkling;
+    work.update(Json{{"kind", "inkling"},
+                     {"heads", s.heads},
+                     {"kv_heads", s.kv_heads},
+                     {"dim", s.dim},
+                     {"profiles", s.profiles},
+                     {"extent", s.extent},
+                     {"conv_width", s.conv_width},
+                     {"local", s.local},
+                     {"past", c.past},
+                     {"kv_dtype", to_string(c.kv_dtype)}});
+  } else {
+    const DeltaSizes& s = c.sizes;
+    work.update(Json{{"key_heads", s.key_heads},
+                     {"value_heads", s.value_heads},
+                     {"key_dim", s.key_dim},
+                     {"value_dim", s.value_dim},
+                     {"conv_width", s.conv_width}});
+  }
+  return work;
+}
+
 Json case_json(const BenchResult& result) {
   const BenchCase& c = result.bench_case;
   Json gates = Json::object();
@@ -43,17 +72,7 @@ Json case_json(const BenchResult& result) {
           {"gb_per_s", result.gigabytes_per_second},
           {"gates_us", gates},
           {"kernels", result.kernels},
-          {"work",
-           {{"kind", c.is_kda ? "kda" : "gdn"},
-            {"scope", kScopeNames.at(static_cast<std::size_t>(c.scope))},
-            {"phase", kPhaseNames.at(static_cast<std::size_t>(c.phase))},
-            {"hidden", c.sizes.hidden},
-            {"key_heads", c.sizes.key_heads},
-            {"value_heads", c.sizes.value_heads},
-            {"key_dim", c.sizes.key_dim},
-            {"value_dim", c.sizes.value_dim},
-            {"conv_width", c.sizes.conv_width},
-            {"lengths", c.lengths}}}};
+          {"work", work_json(c)}};
 }
 
 }  // namespace

@@ -31,9 +31,11 @@ class Workload {
   virtual std::vector<Check> launch_and_sample() = 0;
 };
 
-/// Both reserve the context's workspace. Decode rotates through `rotation_bytes` or more.
+/// All reserve the context's workspace. Decode rotates through `rotation_bytes` or more.
 std::unique_ptr<Workload> make_op_workload(Context& context, const BenchCase& bench_case,
                                            std::int64_t rotation_bytes);
+std::unique_ptr<Workload> make_attention_workload(Context& context, const BenchCase& bench_case,
+                                                  std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_layer_workload(Context& context, const BenchCase& bench_case,
                                               std::int64_t rotation_bytes);
 

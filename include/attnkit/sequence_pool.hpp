@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "attnkit/layer.hpp"
+
+namespace attnkit {
+
+namespace detail {
+struct PoolState;
+struct PlannedCall;
+}  // namespace detail
+
+struct PoolOptions {
+  std::int64_t sequences = 1;
+  /// The most tokens in each sequence. A paged layer without a window reserves memory for them all.
+  std::int64_t tokens = 0;
+  /// A layer with a window runs at most this many tokens at a time, and reuses the pages that
+  /// fall behind the window in between. So its memory depends on this, and not on `tokens`.
+  std::int64_t step_tokens = 2048;
+  /// The types, scales and page size. The pool chooses the counts and the convolution's page size.
+  CacheOptions cache;
+};
+
+/// Owns one layer's cache for several sequences, of any kind of layer, and builds each Batch.
+/// One thread uses a pool at a time. A call that is refused changes nothing.
+class SequencePool {
+ public:
+  /// The batches and the pages of one call.
+  class Plan {
+   public:
+    /// A list of int32 on the CPU, which lives as long as the plan.
+    Tensor table() const;
+
+   private:
+    friend class SequencePool;
+    explicit Plan(std::shared_ptr<const detail::PlannedCall> call) : call_(std::move(call)) {}
+
+    std::shared_ptr<const detail::PlannedCall> call_;
+  };
+
+  SequencePool(Context& context, const Layer& layer, const PoolOptions& options);
+  SequencePool(SequencePool&&) noexcept;
+  SequencePool& operator=(SequencePool&&) noexcept;
+  ~SequencePool();
+
+  /// How many tokens each sequence has had.
+  std::vector<std::int64_t> lengths() const;
+  /// Sequence i of a layer without pages is in slot i.
+  const Cache& cache() const;
+  const CacheSpec& cache_spec() const;
+  /// Enough workspace for any call of at most this many tokens in all.
+  std::size_t workspace_bytes(Context& context, std::int64_t tokens) const;
+
+  /// Continues sequence i by lengths[i] rows, which may be 0. The tensors are as in Layer::forward.
+  /// It uploads the batch, and so waits for the device's earlier work.
+  void forward(Context& context, std::span<const std::int64_t> lengths, const Tensor& input,
+               const Tensor& output);
+  /// Starts a sequence afresh.
+  void reset(Context& context, std::int64_t sequence);
+  /// An fp32 copy, on the CPU, of what a sequence holds in a pool: its slot, or else the positions
+  /// that later tokens read, as [positions, kv_heads, row]. FP8 values come without their scale.
+  Buffer read(Context& context, std::string_view pool, std::int64_t sequence) const;
+
+  // `forward` in three parts, for callers that must not wait. `run` takes a copy of plan.table() on
+  // the context's device. Only `commit` counts the tokens, which makes all plans stale.
+
+  /// Plans `for_graph` with equal lengths differ only in their table's contents. So a CUDA graph
+  /// that captured the run of one runs a later one once that table is copied over the old.
+  Plan plan(std::span<const std::int64_t> lengths, bool for_graph = false) const;
+  void run(Context& context, const Plan& plan, const Tensor& table, const Tensor& input,
+           const Tensor& output) const;
+  void commit(const Plan& plan);
+
+ private:
+  detail::PoolState& state() const;
+
+  std::unique_ptr<detail::PoolState> state_;
+};
+
+}  // namespace attnkit

@@ -1,0 +1,120 @@
+#include "layers/inkling_config.hpp"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+
+#include "core/attention_calls.hpp"
+#include "core/elements.hpp"
+#include "core/fail.hpp"
+#include "layers/model_config.hpp"
+#include "ops/rows.hpp"
+
+namespace attnkit {
+namespace {
+
+constexpr double kMaxScalingAlpha = 100;
+
+std::int64_t integer_or(const Json& value, std::int64_t fallback, std::int64_t most) {
+  return value ? value.integer(1, most) : fallback;
+}
+
+void read_heads(const Json& fields, InklingConfig& config) {
+  // A local layer has the global value of whatever it has none of its own for.
+  const auto field = [&](const std::string& name) {
+    return config.local && fields["swa_" + name] ? fields["swa_" + name] : fields[name];
+  };
+  config.heads = field("num_attention_heads").integer(1, ops::kMaxHeads);
+  config.kv_heads = field("num_key_value_heads").integer(1, ops::kMaxHeads);
+  if (config.heads % config.kv_heads != 0) {
+    field("num_key_value_heads").reject(concat("a divisor of the ", config.heads, " query heads"));
+  }
+  const std::int64_t usual_dim =
+      config.hidden / fields["num_attention_heads"].integer(1, ops::kMaxHeads);
+  const bool usual_fits = usual_dim >= 1 && usual_dim <= kMaxHeadDim;
+  config.dim =
+      field("head_dim") || !usual_fits ? field("head_dim").integer(1, kMaxHeadDim) : usual_dim;
+}
+
+void read_scaling(const Json& fields, InklingConfig& config) {
+  if (config.local || !fields["log_scaling_n_floor"]) return;
+  config.scaling_floor = fields["log_scaling_n_floor"].integer(1, INT_MAX);
+  const Json alpha = fields["log_scaling_alpha"];
+  if (!alpha) return;
+  if (std::abs(alpha.number()) > kMaxScalingAlpha) {
+    alpha.reject(concat("from ", -kMaxScalingAlpha, " to ", kMaxScalingAlpha));
+  }
+  config.scaling_alpha = static_cast<float>(alpha.number());
+}
+
+PoolSpec paged_pool(const InklingConfig& config, const char* name, DType dtype, std::int64_t pages,
+                    std::int64_t page_size) {
+  require(page_size >= 1 && page_size <= INT_MAX, "the page size of pool '", name,
+          "' must be from 1 to ", INT_MAX, ", got ", page_size);
+  require(pages >= 0 && pages <= INT_MAX / page_size, "pool '", name, "' holds at most ", INT_MAX,
+          " tokens, got ", pages, " pages of ", page_size);
+  return {name, dtype, {pages, config.kv_heads, page_size, 2 * config.dim}};
+}
+
+}  // namespace
+
+InklingConfig InklingConfig::read(const ModelConfig& model, int index) {
+  const Json& fields = model.fields();
+  InklingConfig config{.hidden = model.hidden_size(),
+                       .local = model.layer_type(index) == kInklingLocal};
+  read_heads(fields, config);
+  config.profiles = integer_or(fields["d_rel"], 16, kMaxProfiles);
+  config.extent = config.local ? integer_or(fields["sliding_window_size"], 512, kMaxExtent)
+                               : integer_or(fields["rel_extent"], 1024, kMaxExtent);
+  config.conv_width =
+      integer_or(fields[fields["sconv_kernel_size"] ? "sconv_kernel_size" : "conv_kernel_size"], 4,
+                 kMaxConvWidth);
+  read_scaling(fields, config);
+  config.epsilon = model.norm_epsilon(config.epsilon);
+  config.input_bias = fields["q_bias"] && fields["q_bias"].boolean();
+  config.output_bias = fields["o_bias"] && fields["o_bias"].boolean();
+  return config;
+}
+
+LayerInfo InklingConfig::info(int index) const {
+  std::string description =
+      concat(local ? "local, " : "global, ", heads, " query and ", kv_heads, " KV heads of ", dim,
+             local ? ", window " : ", bias extent ", extent);
+  if (scaling_floor) description += concat(", length scaling from ", *scaling_floor, " tokens");
+  const std::int64_t token_bytes =
+      cache_spec({.conv_pages = 0, .page_size = 1}, DType::kBF16).bytes();
+  return {.index = index,
+          .kind = "inkling",
+          .supported = true,
+          .description = description,
+          .hidden_size = hidden,
+          .cache_bytes_per_sequence = (window().value_or(0) + conv_width - 1) * token_bytes,
+          .cache_bytes_per_token = local ? 0 : token_bytes,
+          .paging = Paging{window(), conv_width}};
+}
+
+InklingConfig InklingConfig::share(int ranks) const {
+  InklingConfig result = *this;
+  result.heads /= ranks;
+  result.kv_heads = std::max<std::int64_t>(kv_heads / ranks, 1);
+  return result;
+}
+
+CacheSpec InklingConfig::cache_spec(const CacheOptions& options, DType working_type) const {
+  const DType kv_type = options.kv_dtype.value_or(working_type);
+  const bool fp8 = kv_type == DType::kF8E4M3;
+  require(fp8 || kv_type == working_type ||
+              (is_floating(kv_type) && size_of(kv_type) < size_of(working_type)),
+          "kv_dtype must be f8, the layer's ", working_type, " or a narrower type, got ", kv_type);
+  for (const float scale : {options.k_scale, options.v_scale}) {
+    require(fp8 || scale == 1, "k_scale and v_scale are only for an FP8 cache");
+    require(scale > 0 && std::isnormal(scale), "k_scale and v_scale must be positive, got ", scale);
+  }
+  return {.pools = {paged_pool(*this, "kv", kv_type, options.pages, options.page_size),
+                    paged_pool(*this, "conv", working_type, options.conv_pages,
+                               options.conv_page_size)},
+          .k_scale = options.k_scale,
+          .v_scale = options.v_scale};
+}
+
+}  // namespace attnkit

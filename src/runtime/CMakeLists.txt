@@ -1,0 +1,1 @@
+target_sources(attnkit PRIVATE page_ledger.cpp sequence_pool.cpp)
