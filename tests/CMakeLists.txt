@@ -1,4 +1,7 @@
 set(INSTALL_GTEST OFF)
+if(ATTNKIT_GTEST_SOURCE)
+  add_subdirectory(${ATTNKIT_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+endif()
 attnkit_require(GTest VERSION 1.11 TARGET GTest::gmock DEBIAN "libgtest-dev libgmock-dev"
   URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
 include(GoogleTest)
