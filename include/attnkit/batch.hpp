@@ -52,6 +52,9 @@ struct Batch {
 
   /// [sequences] int32: cached plus new tokens. A sequence with 0 or less is padding.
   Tensor context_lengths;
+  /// Optional [sequences] int32, for RoPE: the true position of each context's first token, where a
+  /// windowed layer's table and lengths leave out the pages behind the window.
+  Tensor first_positions;
   PageTable kv_pages;
   /// A negative token slot here marks a padding row, which is stored in neither pool.
   PageTable conv_pages;

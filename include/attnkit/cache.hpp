@@ -54,7 +54,7 @@ struct CacheSpec {
 ///
 /// KDA and GDN use "recurrent" and either "conv_q", "conv_k" and "conv_v" or one joined "conv".
 /// Inkling uses "kv" and "conv", each [pages, kv_heads, page_size, row]. A row starts with k and
-/// then v; whatever follows them is left alone.
+/// then v; whatever follows them is left alone. Static layers use "kv" alone.
 class Cache {
  public:
   /// An empty cache, for `bind`.

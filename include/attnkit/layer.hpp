@@ -20,8 +20,7 @@ class LayerBody;
 
 /// Which of a sequence's positions a paged layer still reads.
 struct Paging {
-  /// A token sees this many keys, counting its own, and only their distances matter. Without it,
-  /// a token sees all.
+  /// A token sees this many keys, counting its own. Without it, a token sees all.
   std::optional<std::int64_t> window;
   /// It reads the convolution's pool at the conv_width - 1 positions before its own.
   std::int64_t conv_width = 1;
@@ -30,7 +29,7 @@ struct Paging {
 /// What a checkpoint's config says about one of its layers.
 struct LayerInfo {
   int index = 0;
-  std::string kind;  // "kda", "gdn" or "inkling" if supported; otherwise the config's word
+  std::string kind;  // "kda", "gdn", "inkling" or "static"; if unsupported, the config's word
   bool supported = false;
   std::string description;  // its sizes, or why it is not supported
   std::int64_t hidden_size = 0;

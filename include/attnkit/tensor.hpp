@@ -10,8 +10,22 @@
 namespace attnkit {
 
 /// Only the reference back end computes on kF64. kBool takes one byte. kF8E4M3, which has no
-/// infinities and ends at 448, is only for caches.
-enum class DType : std::uint8_t { kF32, kBF16, kF16, kF64, kI32, kBool, kI64, kF8E4M3 };
+/// infinities and ends at 448, is only for caches. The 8- and 16-bit integers are only for the
+/// caches and masks of quantised graphs.
+enum class DType : std::uint8_t {
+  kF32,
+  kBF16,
+  kF16,
+  kF64,
+  kI32,
+  kBool,
+  kI64,
+  kF8E4M3,
+  kI8,
+  kU8,
+  kI16,
+  kU16
+};
 
 std::size_t size_of(DType dtype);
 std::string to_string(DType dtype);

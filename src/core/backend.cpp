@@ -96,4 +96,12 @@ void Backend::paged_attention(Step& /*step*/, const PagedAttentionCall& /*call*/
   fail(ErrorKind::kUnsupported, "paged_attention: no kernel on ", device());
 }
 
+void Backend::rotate(Step& /*step*/, const RotateCall& /*call*/) {
+  fail(ErrorKind::kUnsupported, "rotate: no kernel on ", device());
+}
+
+void Backend::masked_attention(Step& /*step*/, const MaskedAttentionCall& /*call*/) {
+  fail(ErrorKind::kUnsupported, "masked_attention: no kernel on ", device());
+}
+
 }  // namespace attnkit

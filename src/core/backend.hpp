@@ -14,6 +14,9 @@
 
 namespace attnkit {
 
+struct RotateCall;           // in core/static_calls.hpp
+struct MaskedAttentionCall;  // likewise
+
 /// A projection's weights in a back end's own layout. Any context on that device can use them.
 class PackedMatrix {
  public:
@@ -78,9 +81,11 @@ class Backend {
   /// The default composes the three operations above, and defines what an override must give.
   virtual void delta_mixer(Step& step, const MixerCall& call);
 
-  /// The defaults of these two refuse the call.
+  /// The defaults of these refuse the call.
   virtual void inkling_prepare(Step& step, const InklingPrepareCall& call);
   virtual void paged_attention(Step& step, const PagedAttentionCall& call);
+  virtual void rotate(Step& step, const RotateCall& call);
+  virtual void masked_attention(Step& step, const MaskedAttentionCall& call);
 };
 
 /// Where the tensors of a back end live.

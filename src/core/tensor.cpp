@@ -18,14 +18,18 @@ struct DTypeNames {
 };
 
 // In the order of the enumeration.
-constexpr std::array<DTypeNames, 8> kDTypes = {{{DType::kF32, "f32", "float32", 4},
-                                                {DType::kBF16, "bf16", "bfloat16", 2},
-                                                {DType::kF16, "f16", "float16", 2},
-                                                {DType::kF64, "f64", "float64", 8},
-                                                {DType::kI32, "i32", "int32", 4},
-                                                {DType::kBool, "bool", "bool", 1},
-                                                {DType::kI64, "i64", "int64", 8},
-                                                {DType::kF8E4M3, "f8", "float8_e4m3fn", 1}}};
+constexpr std::array<DTypeNames, 12> kDTypes = {{{DType::kF32, "f32", "float32", 4},
+                                                 {DType::kBF16, "bf16", "bfloat16", 2},
+                                                 {DType::kF16, "f16", "float16", 2},
+                                                 {DType::kF64, "f64", "float64", 8},
+                                                 {DType::kI32, "i32", "int32", 4},
+                                                 {DType::kBool, "bool", "bool", 1},
+                                                 {DType::kI64, "i64", "int64", 8},
+                                                 {DType::kF8E4M3, "f8", "float8_e4m3fn", 1},
+                                                 {DType::kI8, "i8", "int8", 1},
+                                                 {DType::kU8, "u8", "uint8", 1},
+                                                 {DType::kI16, "i16", "int16", 2},
+                                                 {DType::kU16, "u16", "uint16", 2}}};
 
 const DTypeNames& names_of(DType dtype) {
   const auto index = static_cast<std::size_t>(dtype);
