@@ -130,7 +130,9 @@ void add_long_contexts(Cases& cases) {
   add("released_window", {{{700, 0}, {140, 1000}}}, {.heads = 4, .window = 512});
   add("decode_past_128000", {{{1, 131000}}}, {.heads = 4});
   add("local_past_a_million", {{{70, 1048000}, {1, 128000}}}, {.heads = 4, .window = 512});
-  add("chunk_past_128000", {{{40, 127990}}}, {.where = Where::kGpu});
+  add("chunk_past_128000", {{{40, 127990}}}, {.where = Where::kGpu, .gpu_kernel = "decode"});
+  add("prefill_past_128000", {{{640, 127700}}}, {.where = Where::kGpu, .gpu_kernel = "prefill"});
+  cases.back().row_step = 211;
 }
 
 void add_released_sizes(Cases& cases) {
@@ -156,6 +158,26 @@ void add_released_sizes(Cases& cases) {
   }
 }
 
+// Every SM takes several row tiles in a row, with one to a dozen tiles of keys each.
+void add_busy_prefills(Cases& cases) {
+  const std::vector<AttentionCase> settings = {
+      {.name = "busy_window_48", .window = 48},
+      {.name = "busy_page_1", .window = 200, .page_size = 1},
+      {.name = "busy_fp8", .cache_dtype = DType::kF8E4M3},
+      {.name = "busy_table", .dim = 64, .bias = Bias::kTable}};
+  for (AttentionCase c : settings) {
+    for (const int group : {3, 8}) {
+      c.batch = {{{1500, 0}, {1, 90}, {333, 70}}};
+      c.kv_heads = 64 / group;
+      c.heads = c.kv_heads * group;
+      c.row_step = 61;
+      c.where = Where::kGpu;
+      c.gpu_kernel = "prefill";
+      cases.emplace_back(c).name += concat("_group_", group);
+    }
+  }
+}
+
 Cases all_cases() {
   Cases cases;
   add_masks_and_biases(cases);
@@ -165,6 +187,7 @@ Cases all_cases() {
   add_batches(cases);
   add_long_contexts(cases);
   add_released_sizes(cases);
+  add_busy_prefills(cases);
   return cases;
 }
 

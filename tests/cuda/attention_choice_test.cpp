@@ -74,6 +74,20 @@ TEST_F(AttentionChoice, ABatchThatMayBeMixedIsDividedByLength) {
   EXPECT_THAT(verdicts(), ElementsAre("cuda_attention_prefill_hopper_tma"));
 }
 
+TEST_F(AttentionChoice, AShortChunkOfALongContextHasItsKeysDivided) {
+  const auto prefills = [&](int length, int context, int window = PagedAttentionCall::kNoWindow) {
+    PagedAttentionCall call = attention_call(1, length);
+    call.sequences.live_rows = length;
+    call.sequences.max_context = context;
+    call.window = window;
+    return route(call).prefill;
+  };
+  EXPECT_FALSE(prefills(32, 100000));
+  EXPECT_TRUE(prefills(256, 100000));
+  EXPECT_TRUE(prefills(32, 500));
+  EXPECT_TRUE(prefills(32, 100000, 512));
+}
+
 TEST_F(AttentionChoice, OtherGpusAndThePortableOptionUseMmaSync) {
   for (const Gpu& gpu :
        {kA100, Gpu{.compute_capability = 90, .portable = true}, Gpu{.compute_capability = 120}}) {

@@ -13,8 +13,9 @@ using attention::Plan;
 // As many as are resident at once, so that all of them finish together.
 int decode_blocks(const Gpu& gpu) {
   constexpr std::size_t kReservedBytes = 1024;
-  const bool two_fit = gpu.shared_bytes_per_block >= 2 * (attention::kRingBytes + kReservedBytes);
-  return gpu.multiprocessors * (two_fit ? 2 : 1);
+  const auto fitting = static_cast<int>((gpu.shared_bytes_per_block + kReservedBytes) /
+                                        (attention::kDecodeSharedBytes + kReservedBytes));
+  return gpu.multiprocessors * std::clamp(fitting, 1, attention::kDecodeBlocksPerSm);
 }
 
 Plan make_plan(Arena& arena, const Gpu& gpu, const PagedAttentionCall& call) {

@@ -36,6 +36,44 @@ union BiasRow {
   }
 };
 
+/// Starts copying a row of 8 or 16 coefficients or profiles as 16, or zeros if not `wanted`.
+__device__ __forceinline__ void copy_profile_row(void* to, const BiasPart& bias, const void* from,
+                                                 bool wanted) {
+  ptx::copy_async(to, from, wanted);
+  ptx::copy_async(static_cast<uint4*>(to) + 1, static_cast<const uint4*>(from) + 1,
+                  wanted && bias.profiles > tile::kPieceSize);
+}
+
+/// The profiles that a row tile meets in one tile of keys, zero outside the extent. They travel
+/// with the keys, since a load of their own would queue behind the next tile's copies.
+template <int kRows, int kKeys>
+class ProfileBand {
+ public:
+  /// Starts the copies, if the keys have such a bias. `kThreads` consecutive threads call it.
+  template <int kThreads>
+  __device__ __forceinline__ void fetch(const BiasPart& bias, Range positions, int first_key) {
+    if (bias.kind != BiasPart::Kind::kCoefficients) return;
+    if (!within_extent(bias, positions.begin, first_key + kKeys - 1)) return;
+    const auto* profiles = static_cast<const std::uint16_t*>(bias.profile_rows);
+#pragma unroll 1
+    for (int lead = kKeys - 1 - static_cast<int>(threadIdx.x % kThreads); lead > -positions.size();
+         lead -= kThreads) {
+      const int distance = positions.begin - first_key - lead;
+      const bool inside = distance >= 0 && distance < bias.extent;
+      copy_profile_row(&shares_[4 * (kRows + lead)], bias,
+                       profiles + (inside ? distance : 0) * bias.profiles, inside);
+    }
+  }
+
+  /// A lane's share of the profiles for 8 keys from `key` on. Both count from their tile's first.
+  __device__ __forceinline__ uint2 octet(int position, int key) const {
+    return shares_[4 * (kRows + key - position) + tile::lane_id()];
+  }
+
+ private:
+  alignas(16) uint2 shares_[4 * (kRows + kKeys)];  // by a key's lead over a position, from -kRows
+};
+
 template <class Element, int kCount>
 __device__ __forceinline__ void seed_from_table(Block (&scores)[kCount], const BiasPart& bias,
                                                 const BiasRow (&rows)[2], const int (&positions)[2],
@@ -52,15 +90,12 @@ __device__ __forceinline__ void seed_from_table(Block (&scores)[kCount], const B
 }
 
 /// One product for each position among the warp's rows, with the other rows' coefficients zeroed.
-template <class T, int kCount>
-__device__ __forceinline__ void seed_from_profiles(Block (&scores)[kCount], const BiasPart& bias,
+/// `profiles(position, column)` gives the band's octet for that column of the scores.
+template <class T, int kCount, class Profiles>
+__device__ __forceinline__ void seed_from_profiles(Block (&scores)[kCount],
+                                                   const Profiles& profiles,
                                                    const BiasRow (&rows)[2],
-                                                   const int (&positions)[2], int first_key,
-                                                   float unit) {
-  const int share = tile::lane_id() % 4;
-  const int shares = bias.profiles / 4;
-  const unsigned extent = share < shares ? bias.extent : 0;
-  const uint2* profiles = static_cast<const uint2*>(bias.profile_rows) + share;
+                                                   const int (&positions)[2], float unit) {
   const int last = __shfl_sync(tile::kWholeWarp, positions[1], kWarpLanes - 1);
   for_each_value(scores, [](float& score, int /*half*/, int /*column*/) { score = 0; });
 #pragma unroll 1
@@ -68,15 +103,10 @@ __device__ __forceinline__ void seed_from_profiles(Block (&scores)[kCount], cons
        ++position) {
     const uint2 upper = positions[0] == position ? rows[0].coefficients : uint2{};
     const uint2 lower = positions[1] == position ? rows[1].coefficients : uint2{};
-    const auto profile = [&](int column) {
-      const int distance = position - first_key - tile::lane_id() / 4 - column;
-      return static_cast<unsigned>(distance) < extent ? __ldg(profiles + distance * shares)
-                                                      : uint2{};
-    };
 #pragma unroll
     for (int block = 0; block < kCount; ++block) {
-      const uint2 left = profile(kBlockSize * block);
-      const uint2 right = profile(kBlockSize * block + 8);
+      const uint2 left = profiles(position, kBlockSize * block);
+      const uint2 right = profiles(position, kBlockSize * block + 8);
       tile::multiply_add<T>(scores[block], {{upper.x, lower.x, upper.y, lower.y}},
                             {{left.x, right.x, left.y, right.y}});
     }
@@ -85,12 +115,12 @@ __device__ __forceinline__ void seed_from_profiles(Block (&scores)[kCount], cons
 }
 
 /// Sets the scores to `unit` times the bias. The warp's rows must be consecutive ones of a RowTile.
-template <class T, int kCount>
+template <class T, int kCount, class Profiles>
 __device__ __forceinline__ void seed_bias(Block (&scores)[kCount], const BiasPart& bias,
-                                          const BiasRow (&rows)[2], const int (&positions)[2],
-                                          int first_key, float unit) {
+                                          const Profiles& profiles, const BiasRow (&rows)[2],
+                                          const int (&positions)[2], int first_key, float unit) {
   if (bias.kind == BiasPart::Kind::kCoefficients) {
-    seed_from_profiles<T>(scores, bias, rows, positions, first_key, unit);
+    seed_from_profiles<T>(scores, profiles, rows, positions, unit);
   } else if (bias.rows.dtype == DType::kF32) {
     seed_from_table<float>(scores, bias, rows, positions, first_key, unit);
   } else {
@@ -98,22 +128,12 @@ __device__ __forceinline__ void seed_bias(Block (&scores)[kCount], const BiasPar
   }
 }
 
-/// The profiles that a block of spread rows meets in one tile of keys, zero outside the extent.
-struct ProfileBand {
-  /// Row u is for the distance from the tile's first key to the block's first position, plus
-  /// kLead - u.
-  static constexpr int kLead = 31;
-  static constexpr int kRows = kLead + 1 + kHopperKeys;
-
-  alignas(16) uint2 shares[kRows][4];
-};
-
 /// The same as seed_from_profiles for rows in the order of `spread_row`, with half the products or
 /// fewer. A lane's second row stands 8 positions after its first, so one product gives both, for
 /// keys 8 apart. With `kPasses` 2, lanes from 16 on stand 16 positions later still.
-template <class T, int kPasses, int kCount>
-__device__ __forceinline__ void seed_from_band(Block (&scores)[kCount], const ProfileBand& band,
-                                               const BiasRow (&rows)[2], int warp, float unit) {
+template <class T, int kPasses, int kCount, class Band>
+__device__ __forceinline__ void seed_spread_rows(Block (&scores)[kCount], const Band& band,
+                                                 const BiasRow (&rows)[2], int warp, float unit) {
   std::uint32_t coefficients[kPasses][4];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -123,7 +143,6 @@ __device__ __forceinline__ void seed_from_band(Block (&scores)[kCount], const Pr
     coefficients[pass][2] = own ? rows[0].coefficients.y : 0;
     coefficients[pass][3] = own ? rows[1].coefficients.y : 0;
   }
-  const uint2* profiles = &band.shares[ProfileBand::kLead - warp][0] + tile::lane_id();
   const auto pair = [&](int octet, int half) -> float2& {
     return scores[octet / 2].pairs[2 * (octet % 2) + half];
   };
@@ -133,7 +152,7 @@ __device__ __forceinline__ void seed_from_band(Block (&scores)[kCount], const Pr
     float2 lower = {};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint2 profile = profiles[(octet - 2 * pass) * kWarpLanes];
+      const uint2 profile = band.octet(warp + 16 * pass, 8 * octet);
       ptx::mma_m16n8k16<T>(upper, lower, coefficients[pass], profile.x, profile.y);
     }
     if (octet >= 0) pair(octet, 0) = {upper.x * unit, upper.y * unit};

@@ -52,6 +52,18 @@ const char* tensor_cores_decline(const PagedAttentionCall& call) {
   return countable ? nullptr : "there are over 2^30 queries";
 }
 
+// The prefill gives a row tile to one SM however many keys it has. The decode divides the keys,
+// but does about a quarter as much in the same time.
+bool too_few_row_tiles(const Gpu& gpu, const PagedAttentionCall& call) {
+  constexpr int kDecodeSlowdown = 4;
+  constexpr int kKeysWorthDividing = 2048;
+  const PagedSequences& sequences = call.sequences;
+  const int tiles =
+      ceil_div(sequences.live_rows * (call.heads / call.kv_heads), kPrefillRows) * call.kv_heads;
+  return tiles * kDecodeSlowdown <= gpu.multiprocessors &&
+         std::min(sequences.max_context, call.window) >= kKeysWorthDividing;
+}
+
 // A box is a run of keys that one page holds whole, wherever it lies in a tile.
 int box_rows(const KvPools& cache) { return std::gcd(cache.pages.page_size, kHopperKeys); }
 
@@ -94,7 +106,7 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
     return {};
   }
   const int short_length = std::max(kDecodeRows / (call.heads / call.kv_heads), 1);
-  if (call.sequences.max_length <= short_length) {
+  if (call.sequences.max_length <= short_length || too_few_row_tiles(gpu, call)) {
     log.ran("cuda_attention_decode");
     return {.decode = true, .decode_length = INT_MAX};  // in case the hint is wrong
   }

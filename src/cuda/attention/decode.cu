@@ -20,27 +20,90 @@ namespace {
 constexpr int kWarps = kDecodeRows / kBlockSize;
 constexpr int kThreads = kWarps * kWarpLanes;
 
-// Attends to some key tiles and calls `finish(row, merged)` in one warp for each real row.
-template <class T, int kDim, class Finish>
-__device__ __forceinline__ void attend_tiles(const Plan& plan, const RowTile& rows, Range tiles,
-                                             uint4* shared, const Finish& finish) {
+// Some key tiles of one row tile.
+struct Piece {
+  RowTile rows;
+  Range tiles;  // empty once the block's share is done
+  bool begins = false;
+  bool whole = false;
+};
+
+// A block's share of the line. A whole warp walks through it.
+class Share {
+ public:
+  __device__ __forceinline__ explicit Share(const Plan& plan) {
+    const std::int64_t total = find(plan, LLONG_MAX).offset;
+    cursor_ = {};
+    size_ = ceil_div<std::int64_t>(total, gridDim.x);
+    next_ = blockIdx.x * size_;
+    end_ = min(total, next_ + size_);
+    if (threadIdx.x == 0) plan.merges[blockIdx.x].pieces = 0;
+  }
+
+  __device__ __forceinline__ Piece take(const Plan& plan) {
+    if (next_ >= end_) return {};
+    const auto place = find(plan, next_);
+    const PagedSequence sequence = plan.call.sequences.at(place.index);
+    const Range all = plan.keys(sequence).tiles(kPortableKeys);
+    const int item = static_cast<int>(place.offset / all.size());
+    const int skipped = static_cast<int>(place.offset - std::int64_t{item} * all.size());
+    const int taken = static_cast<int>(min(std::int64_t{all.size() - skipped}, end_ - next_));
+    next_ += taken;
+    const int kv_heads = plan.call.kv_heads;
+    const Piece piece{
+        .rows = {place.index, sequence, item % kv_heads, item / kv_heads * kDecodeRows},
+        .tiles = {all.begin + skipped, all.begin + skipped + taken},
+        .begins = skipped == 0,
+        .whole = taken == all.size()};
+    if (piece.begins && !piece.whole && threadIdx.x == 0) {
+      const auto later = ceil_div<std::int64_t>(all.size() - taken, size_);
+      plan.merges[blockIdx.x] = {piece.rows, 1 + static_cast<int>(later)};
+    }
+    return piece;
+  }
+
+ private:
+  using Cursor = WorkCursor<std::int64_t>;
+
+  __device__ __forceinline__ Cursor::Place find(const Plan& plan, std::int64_t number) {
+    return cursor_.find(plan.call.sequences, number,
+                        [&](const PagedSequence& sequence) { return plan.decode_work(sequence); });
+  }
+
+  Cursor cursor_;
+  std::int64_t size_ = 0;
+  std::int64_t next_ = 0;
+  std::int64_t end_ = 0;
+};
+
+template <int kDim>
+struct Shared {
+  union {
+    KeyTilePair<kDecodeRows, kDim> stages;
+    float partials[kWarps][kBlockSize][partial_floats(kDim)];
+  };
+  // These wait here, since the loop over keys needs every register.
+  Share share;
+  Piece piece;
+};
+static_assert(sizeof(Shared<128>) <= kDecodeSharedBytes);
+
+template <class T, int kDim>
+__device__ __forceinline__ void attend_piece(const Plan& plan, Shared<kDim>& shared) {
+  const Piece& piece = shared.piece;
+  const RowTile& rows = piece.rows;
   const int real_rows = plan.real_rows(rows, kDecodeRows);
   const int key_warps = real_rows <= kBlockSize ? 4 : (real_rows <= 2 * kBlockSize ? 2 : 1);
   const int warp_id = tile::warp_id();
   WarpAttention<T, kDim> warp(plan, rows, warp_id / key_warps * kBlockSize);
-  stream_keys<T, kDim, kWarps>(plan, rows, tiles, reinterpret_cast<KeyTile<kDim>*>(shared),
-                               [&](const KeyTile<kDim>& stage, int first_key) {
+  stream_keys<T>(plan, rows, piece.tiles, shared.stages, [&](const auto& stage, int first_key) {
 #pragma unroll 1
-                                 for (int block = warp_id & (key_warps - 1); block < tile::kBlocks;
-                                      block += key_warps) {
-                                   warp.template attend<1>(stage, first_key, block);
-                                 }
-                               });
+    for (int block = warp_id & (key_warps - 1); block < tile::kBlocks; block += key_warps) {
+      warp.template attend<1>(stage, first_key, block);
+    }
+  });
 
-  constexpr int kRowFloats = partial_floats(kDim);
-  using Partials = float[kWarps][kBlockSize][kRowFloats];
-  static_assert(sizeof(Partials) <= kRingBytes);
-  auto& partials = *reinterpret_cast<Partials*>(shared);
+  auto& partials = shared.partials;
   float log_sums[2];
   warp.softmax.normalize(warp.output, plan.call.cache.v_scale, log_sums);
   for_each_value(warp.output, [&](float value, int half, int column) {
@@ -52,48 +115,35 @@ __device__ __forceinline__ void attend_tiles(const Plan& plan, const RowTile& ro
   }
   __syncthreads();
   for (int row = warp_id; row < real_rows; row += kWarps) {
-    finish(row, MergedRow::of<kWarps>(key_warps, kDim, [&](int piece) {
-             return partials[row / kBlockSize * key_warps + piece][row % kBlockSize];
-           }));
+    const MergedRow merged = MergedRow::of<kWarps>(key_warps, kDim, [&](int part) {
+      return partials[row / kBlockSize * key_warps + part][row % kBlockSize];
+    });
+    const int block = static_cast<int>(blockIdx.x);
+    piece.whole ? merged.store(plan.call, plan.query(rows, row))
+                : merged.store_partial(plan.partial(block, piece.begins, row), kDim);
   }
-  __syncthreads();
 }
 
 template <class T, int kDim>
-__global__ void __launch_bounds__(kThreads, 2) decode(const __grid_constant__ Plan plan) {
-  extern __shared__ __align__(1024) uint4 shared[];
-  const PagedAttentionCall& call = plan.call;
-  const int block = static_cast<int>(blockIdx.x);
-  const auto amount = [&](const PagedSequence& sequence) { return plan.decode_work(sequence); };
+__global__ void __launch_bounds__(kThreads, kDecodeBlocksPerSm)
+    decode(const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(1024) uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
   wait_for_earlier_kernels();
-  if (threadIdx.x == 0) plan.merges[block].pieces = 0;
-  const std::int64_t total =
-      WorkCursor<std::int64_t>().find(call.sequences, LLONG_MAX, amount).offset;
-  const auto share = ceil_div<std::int64_t>(total, gridDim.x);
-  const std::int64_t end = min(total, (block + 1) * share);
-
-  WorkCursor<std::int64_t> cursor;
-  for (std::int64_t next = block * share; next < end;) {
-    const auto place = cursor.find(call.sequences, next, amount);
-    const PagedSequence sequence = call.sequences.at(place.index);
-    const Range all = plan.keys(sequence).tiles(kPortableKeys);
-    const int item = static_cast<int>(place.offset / all.size());
-    const int skipped = static_cast<int>(place.offset - std::int64_t{item} * all.size());
-    const int taken = static_cast<int>(min(std::int64_t{all.size() - skipped}, end - next));
-    const RowTile rows{place.index, sequence, item % call.kv_heads,
-                       item / call.kv_heads * kDecodeRows};
-    const bool whole = taken == all.size();
-    if (!whole && skipped == 0 && threadIdx.x == 0) {
-      const auto later = ceil_div<std::int64_t>(all.size() - taken, share);
-      plan.merges[block] = {rows, 1 + static_cast<int>(later)};
+  for (bool first = true;; first = false) {
+    if (tile::warp_id() == 0) {
+      Share share = first ? Share(plan) : shared.share;
+      const Piece piece = share.take(plan);
+      __syncwarp();
+      if (threadIdx.x == 0) {
+        shared.share = share;
+        shared.piece = piece;
+      }
     }
-    const int first = all.begin + skipped;
-    attend_tiles<T, kDim>(
-        plan, rows, {first, first + taken}, shared, [&](int row, const MergedRow& merged) {
-          whole ? merged.store(call, plan.query(rows, row))
-                : merged.store_partial(plan.partial(block, skipped == 0, row), kDim);
-        });
-    next += taken;
+    __syncthreads();
+    if (shared.piece.tiles.size() == 0) return;
+    attend_piece<T>(plan, shared);
+    __syncthreads();
   }
 }
 
@@ -101,12 +151,12 @@ __global__ void __launch_bounds__(kThreads, 2) decode(const __grid_constant__ Pl
 
 void load_decode() {
   for_each_instance(
-      []<class T, int kDim>(Instance<T, kDim>) { load(decode<T, kDim>, kRingBytes); });
+      []<class T, int kDim>(Instance<T, kDim>) { load(decode<T, kDim>, sizeof(Shared<kDim>)); });
 }
 
 void launch_decode(const Step& step, const Gpu& gpu, const Plan& plan) {
-  const Grid grid{.blocks = plan.decode_blocks, .threads = kThreads, .shared_bytes = kRingBytes};
   with_instance(plan.call.q.dtype, plan.call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
+    const Grid grid{plan.decode_blocks, kThreads, sizeof(Shared<kDim>)};
     launch(step, gpu, decode<T, kDim>, grid, plan);
   });
 }

@@ -106,17 +106,25 @@ class Consumer {
     pipeline_.query_buffers.release(number);
   }
 
+  __device__ __forceinline__ void await_tile(DoubleBuffer& buffers, unsigned step) const {
+    buffers.wait(step);
+    if (params_.box_rows == 0) ptx::fence_async_proxy();  // the producer did not wait to do so
+  }
+
   // Waits for the keys, and says whether the scores now hold a bias.
   __device__ __forceinline__ bool seed_scores(unsigned step) {
-    pipeline_.key_buffers.wait(step);
+    await_tile(pipeline_.key_buffers, step);
     if (!within_extent(call_.bias, first_position_, first_key_ + kHopperKeys - 1)) return false;
-    const ProfileBand& band = pipeline_.bands[step % 2];
+    const auto& band = pipeline_.bands[step % 2];
     if (!params_.spread) {
-      seed_bias<T>(scores_, call_.bias, bias_rows_, positions_, first_key_, bias_unit_);
+      const auto profiles = [&](int position, int column) {
+        return band.octet(position - first_position_, column);
+      };
+      seed_bias<T>(scores_, call_.bias, profiles, bias_rows_, positions_, first_key_, bias_unit_);
     } else if (params_.plan.group == 8) {
-      seed_from_band<T, 1>(scores_, band, bias_rows_, warp_, bias_unit_);
+      seed_spread_rows<T, 1>(scores_, band, bias_rows_, warp_, bias_unit_);
     } else {
-      seed_from_band<T, 2>(scores_, band, bias_rows_, warp_, bias_unit_);
+      seed_spread_rows<T, 2>(scores_, band, bias_rows_, warp_, bias_unit_);
     }
     return true;
   }
@@ -158,7 +166,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_output(unsigned step, bool accumulate) {
-    pipeline_.value_buffers.wait(step);
+    await_tile(pipeline_.value_buffers, step);
     const std::uint64_t values = ptx::wgmma_descriptor(&pipeline_.values[step % 2], kPanelBytes);
     pin(output_);
     pin(weights_);

@@ -24,7 +24,7 @@ struct HopperParams {
   CUtensorMap value_map;
   Plan plan;
   int box_rows;  // 0 without the maps
-  bool spread;   // rows are in the order of `spread_row`, and the bias comes from a ProfileBand
+  bool spread;   // rows are in the order of `spread_row`
 };
 
 /// A row tile as the consumers need it. The producer has the time to work this out.
@@ -68,8 +68,8 @@ struct Pipeline {
   Matrix<kPrefillRows, kDim> queries[2];  // later the task's output, on its way out
   Matrix<kHopperKeys, kDim> keys[2];
   Matrix<kHopperKeys, kDim> values[2];
-  ProfileBand bands[2];  // with the keys
-  Task tasks[2];         // with the queries
+  ProfileBand<kPrefillRows, kHopperKeys> bands[2];  // with the keys
+  Task tasks[2];                                    // with the queries
   int tickets[2];
   DoubleBuffer query_buffers;
   DoubleBuffer key_buffers;

@@ -14,25 +14,30 @@ class Producer {
       : params_(params), plan_(params.plan), pipeline_(pipeline) {}
 
   __device__ __forceinline__ void run() {
+    RowTile upcoming = next_rows(0);
+    send_task(upcoming, 0);
     // Values are needed a step after their keys, so they are fetched after the next keys.
     Origin previous;
     unsigned step = 0;
-    for (unsigned number = 0;; ++number) {
-      const RowTile rows = next_rows(number);
-      const Range tiles =
-          rows.sequence.live() ? plan_.prefill_keys(rows).tiles(kHopperKeys) : Range{};
-      const Range keys{tiles.begin * kHopperKeys, tiles.end * kHopperKeys};
-      send_task(rows, keys, number);
-      if (keys.size() == 0) break;
-      const PagedKeys source(plan_, rows);
-      const int first_position = plan_.query(rows, 0).position;
+    for (unsigned number = 1; upcoming.sequence.live(); ++number) {
+      const PagedKeys source(plan_, upcoming);
+      const Range positions = plan_.positions(upcoming, kPrefillRows);
+      const Range tiles = key_tiles(upcoming);
+      const int head = upcoming.kv_head;
+      // Finding the next task and sending it each take most of a step, so they go into the idle
+      // time of two steps. Its buffer is free from this task's third tile on.
+      const int send_at = min(max(tiles.end - 3, tiles.begin + 2), tiles.end - 1);
+      const int find_at = max(send_at - 1, tiles.begin);
 #pragma unroll 1
-      for (int key = keys.begin; key < keys.end; key += kHopperKeys, ++step) {
-        const Origin origin{source.locate(key + thread()), rows.kv_head,
+      for (int at = tiles.begin; at < tiles.end; ++at, ++step) {
+        const int key = at * kHopperKeys;
+        const Origin origin{source.locate(key + thread()), head,
                             params_.box_rows != 0 && source.all_sound(key, kHopperKeys)};
-        send_keys(origin, step, first_position, key);
+        send_keys(origin, step, positions, key);
         if (step > 0) send_values(previous, step - 1);
         previous = origin;
+        if (at == find_at) upcoming = next_rows(number);
+        if (at == send_at) send_task(upcoming, number);
       }
     }
     if (step > 0) send_values(previous, step - 1);
@@ -66,7 +71,11 @@ class Producer {
     return place.index < 0 ? RowTile{} : plan_.prefill_tile(place.index, place.offset);
   }
 
-  __device__ __forceinline__ void send_task(const RowTile& rows, Range keys, unsigned number) {
+  __device__ __forceinline__ Range key_tiles(const RowTile& rows) const {
+    return rows.sequence.live() ? plan_.prefill_keys(rows).tiles(kHopperKeys) : Range{};
+  }
+
+  __device__ __forceinline__ void send_task(const RowTile& rows, unsigned number) {
     const BiasPart& bias = plan_.call.bias;
     const Query query =
         plan_.query(rows, params_.spread ? spread_row(thread(), plan_.group) : thread());
@@ -75,37 +84,24 @@ class Producer {
                             query.row_in<T>(plan_.call.q));
     Task& task = pipeline_.tasks[number % 2];
     if (bias.kind == BiasPart::Kind::kCoefficients) {
-      copy_profile_row(task.bias_rows[thread()], query.row_in<T>(bias.rows), query.real);
+      copy_profile_row(task.bias_rows[thread()], bias, query.row_in<T>(bias.rows), query.real);
     } else if (bias.kind == BiasPart::Kind::kTable) {
       for (BiasRow& row : task.bias_rows[thread()]) row = BiasRow::of_table(bias, query);
     }
     filled.arrive_after_copies();
-    if (thread() == 0) task.keys = keys;
+    if (thread() == 0) {
+      const Range tiles = key_tiles(rows);
+      task.keys = {tiles.begin * kHopperKeys, tiles.end * kHopperKeys};
+    }
     task.positions[thread()] = query.position;
     task.destinations[thread()] = Destination::of(plan_.call, query);
     filled.arrive();
   }
 
-  __device__ __forceinline__ void copy_profile_row(void* to, const T* from, bool wanted) {
-    ptx::copy_async(to, from, wanted);
-    ptx::copy_async(static_cast<uint4*>(to) + 1, from + tile::kPieceSize,
-                    wanted && plan_.call.bias.profiles > tile::kPieceSize);
-  }
-
-  __device__ __forceinline__ void send_keys(const Origin& origin, unsigned step, int first_position,
+  __device__ __forceinline__ void send_keys(const Origin& origin, unsigned step, Range positions,
                                             int first_key) {
-    const BiasPart& bias = plan_.call.bias;
     ptx::Barrier& filled = pipeline_.key_buffers.acquire(step);
-    if (params_.spread && within_extent(bias, first_position, first_key + kHopperKeys - 1)) {
-      for (int row = thread(); row < ProfileBand::kRows; row += kWarpgroup) {
-        const int distance = first_position - first_key + ProfileBand::kLead - row;
-        const bool inside = distance >= 0 && distance < bias.extent;
-        copy_profile_row(
-            pipeline_.bands[step % 2].shares[row],
-            static_cast<const T*>(bias.profile_rows) + (inside ? distance : 0) * bias.profiles,
-            inside);
-      }
-    }
+    pipeline_.bands[step % 2].template fetch<kWarpgroup>(plan_.call.bias, positions, first_key);
     fill(pipeline_.keys[step % 2], plan_.call.cache.keys, params_.key_map, origin, filled);
   }
 
@@ -131,6 +127,10 @@ class Producer {
       return;
     }
     gather_cached<kWarpLanes>(to, warp_row(), pool, origin.slot, origin.head);
+    if (params_.box_rows == 0 && !is_fp8(pool)) {
+      filled.arrive_after_copies();
+      return;
+    }
     ptx::wait_for_copies();
     if (is_fp8(pool)) widen_fp8_rows<T, kWarpLanes>(to, warp_row());
     ptx::fence_async_proxy();

@@ -14,8 +14,17 @@ class PagedKeys {
 
   /// Not valid for a key that no query sees. Its row may hold NaN, which even a weight of zero
   /// would pass on, so it must be read as zeros.
-  __device__ __forceinline__ PageSlot locate(int key) const {
-    return sound_.contains(key) ? pages_.locate(index_, key) : PageSlot{};
+  __device__ __forceinline__ PageSlot locate(int key) const { return checked(look_up(key)); }
+
+  /// `locate` in two steps, of which only the second waits for the page table.
+  __device__ __forceinline__ PageSlot look_up(int key) const {
+    const int column = key / pages_.page_size;
+    PageSlot slot{.token = key - column * pages_.page_size};
+    if (sound_.contains(key)) slot.page = pages_.table[index_ * pages_.row_stride + column];
+    return slot;
+  }
+  __device__ __forceinline__ PageSlot checked(PageSlot slot) const {
+    return {slot.page < pages_.pool_pages ? max(slot.page, -1) : -1, slot.token};
   }
 
   /// Whether `count` keys from `first` on may be copied as they are.

@@ -40,6 +40,16 @@ __device__ __forceinline__ void for_own_pieces(Visit visit) {
   }
 }
 
+/// The same in two rounds, since the compiler cannot tell that the stores leave the loads alone.
+template <int kCount, int kPieces, class Load, class Store>
+__device__ __forceinline__ void load_then_store(const Load& load, const Store& store) {
+  uint4 pieces[kCount * kPieces / kWarpLanes];
+  for_own_pieces<kCount, kPieces>(
+      [&, next = pieces](int row, int piece) mutable { *next++ = load(row, piece); });
+  for_own_pieces<kCount, kPieces>(
+      [&, next = pieces](int row, int piece) mutable { store(row, piece, *next++); });
+}
+
 template <class Pointer>
 __device__ __forceinline__ Pointer* pointer_of_lane(Pointer* own, int lane) {
   return reinterpret_cast<Pointer*>(
@@ -74,13 +84,19 @@ __device__ __forceinline__ void gather_fp8_rows(Matrix<kRows, kDim>& to, int fir
 /// In place. A thread touches only what it copied itself, so it needs no barrier before.
 template <class T, int kCount, int kRows, int kDim>
 __device__ __forceinline__ void widen_fp8_rows(Matrix<kRows, kDim>& rows, int first) {
-  for_own_pieces<kCount, Matrix<kRows, kDim>::kPieces / 2>([&](int row, int piece) {
-    const int landing = fp8_landing(piece);
-    const uint4 raw = rows.piece(first + row, landing);
-    const bool odd = landing % 2 != 0;
-    rows.piece(first + row, landing) = widen_fp8<T>(odd ? raw.z : raw.x, odd ? raw.w : raw.y);
-    rows.piece(first + row, landing ^ 1) = widen_fp8<T>(odd ? raw.x : raw.z, odd ? raw.y : raw.w);
-  });
+  constexpr int kPieces = Matrix<kRows, kDim>::kPieces / 2;
+  constexpr int kBatch = kCount < kBlockSize ? kCount : kBlockSize;
+#pragma unroll 1
+  for (int batch = first; batch < first + kCount; batch += kBatch) {
+    load_then_store<kBatch, kPieces>(
+        [&](int row, int piece) { return rows.piece(batch + row, fp8_landing(piece)); },
+        [&](int row, int piece, uint4 raw) {
+          const int landing = fp8_landing(piece);
+          if (landing % 2 != 0) raw = {raw.z, raw.w, raw.x, raw.y};
+          rows.piece(batch + row, landing) = widen_fp8<T>(raw.x, raw.y);
+          rows.piece(batch + row, landing ^ 1) = widen_fp8<T>(raw.z, raw.w);
+        });
+  }
 }
 
 /// Writes a warp's 16 rows to global memory in whole lines, by way of the rows of `scratch` from
@@ -98,18 +114,12 @@ __device__ __forceinline__ void scatter_rows(const Block (&blocks)[kDim / kBlock
     }
   }
   __syncwarp();
-  constexpr int kPieces = Matrix<kRows, kDim>::kPieces;
-  constexpr int kRowsAtOnce = kWarpLanes / kPieces;
-  // All loads come first, since the compiler cannot tell that the stores leave them alone.
-  uint4 pieces[kBlockSize / kRowsAtOnce];
-  for_own_pieces<kBlockSize, kPieces>([&, next = pieces](int row, int piece) mutable {
-    *next++ = scratch.piece(first + row, piece);
-  });
-  for_own_pieces<kBlockSize, kPieces>([&, next = pieces](int row, int piece) mutable {
-    uint4* to = pointer_of_lane(static_cast<uint4*>(own), row);
-    if (to != nullptr) __stwb(to + piece, *next);
-    ++next;
-  });
+  load_then_store<kBlockSize, Matrix<kRows, kDim>::kPieces>(
+      [&](int row, int piece) { return scratch.piece(first + row, piece); },
+      [&](int row, int piece, uint4 values) {
+        uint4* to = pointer_of_lane(static_cast<uint4*>(own), row);
+        if (to != nullptr) __stwb(to + piece, values);
+      });
 }
 
 }  // namespace attnkit::cuda::attention

@@ -14,8 +14,9 @@ constexpr int kDecodeRows = 64;
 /// Keys per step of the loop.
 constexpr int kHopperKeys = 128;
 constexpr int kPortableKeys = 64;
-/// The shared memory in which the mma.sync kernels keep keys and values.
-constexpr int kRingBytes = 96 * 1024;
+/// Decode blocks that an SM holds, if its shared memory has room for them.
+constexpr int kDecodeBlocksPerSm = 3;
+constexpr int kDecodeSharedBytes = 73 * 1024;
 /// The depth of one tensor-core product, which forms the bias.
 constexpr int kMaxFusedProfiles = 16;
 
@@ -88,6 +89,11 @@ struct Plan {
   ATTNKIT_HOST_DEVICE int real_rows(const RowTile& tile, int rows) const {
     const int left = tile.sequence.length * group - tile.first_row;
     return left < rows ? left : rows;
+  }
+
+  /// Those of the tile's first `rows` rows, real or not.
+  ATTNKIT_HOST_DEVICE Range positions(const RowTile& tile, int rows) const {
+    return {query(tile, 0).position, query(tile, rows - 1).position + 1};
   }
 
   /// The keys that any new token of the sequence sees. Other cache rows may hold NaN.

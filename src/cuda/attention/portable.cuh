@@ -6,46 +6,56 @@
 
 namespace attnkit::cuda::attention {
 
-template <int kDim>
+/// What a block of `kRows` rows needs of one tile of keys.
+template <int kRows, int kDim>
 struct KeyTile {
   Matrix<kPortableKeys, kDim> keys;
   Matrix<kPortableKeys, kDim> values;
+  ProfileBand<kRows, kPortableKeys> band;
 };
 
-/// Passes key tiles through a ring of kRingBytes and calls `consume(tile, first_key)` on each. The
-/// whole block calls it, and may use the ring for something else afterwards.
-template <class T, int kDim, int kWarps, class Consume>
+/// One is attended to while the other fills.
+template <int kRows, int kDim>
+using KeyTilePair = KeyTile<kRows, kDim>[2];
+
+/// Calls `consume(stage, first_key)` on each key tile. The whole block calls it, and may use
+/// `stages` for something else afterwards.
+template <class T, int kRows, int kDim, class Consume>
 __device__ __forceinline__ void stream_keys(const Plan& plan, const RowTile& rows, Range tiles,
-                                            KeyTile<kDim>* ring, const Consume& consume) {
-  constexpr int kStages = kRingBytes / sizeof(KeyTile<kDim>);
+                                            KeyTilePair<kRows, kDim>& stages,
+                                            const Consume& consume) {
+  constexpr int kWarps = kRows / kBlockSize;
   constexpr int kWarpKeys = kPortableKeys / kWarps;
   const KvPools& cache = plan.call.cache;
   const PagedKeys source(plan, rows);
+  const Range positions = plan.positions(rows, kRows);
   const int first = tile::warp_id() * kWarpKeys;
-  const auto locate = [&](int step) {
-    return source.locate((tiles.begin + step) * kPortableKeys + first +
-                         tile::lane_id() % kWarpKeys);
+  const auto look_up = [&](int step) {
+    return source.look_up(step * kPortableKeys + first + tile::lane_id() % kWarpKeys);
   };
 
-  PageSlot slot = locate(0);
+  PageSlot upcoming = look_up(tiles.begin);
 #pragma unroll 1
-  for (int step = 1 - kStages; step < tiles.size(); ++step) {
-    if (step >= 0) {
-      ptx::wait_for_copy_groups<kStages - 2>();
+  for (int step = tiles.begin - 1; step < tiles.end; ++step) {
+    KeyTile<kRows, kDim>& stage = stages[step & 1];
+    if (step >= tiles.begin) {
+      ptx::wait_for_copies();
       if (is_fp8(cache.keys)) {
-        widen_fp8_rows<T, kWarpKeys>(ring[step % kStages].keys, first);
-        widen_fp8_rows<T, kWarpKeys>(ring[step % kStages].values, first);
+        widen_fp8_rows<T, kWarpKeys>(stage.keys, first);
+        widen_fp8_rows<T, kWarpKeys>(stage.values, first);
       }
       __syncthreads();
     }
-    if (const int ahead = step + kStages - 1; ahead < tiles.size()) {
-      KeyTile<kDim>& stage = ring[ahead % kStages];
-      gather_cached<kWarpKeys>(stage.keys, first, cache.keys, slot, rows.kv_head);
-      gather_cached<kWarpKeys>(stage.values, first, cache.values, slot, rows.kv_head);
-      slot = locate(ahead + 1);
+    if (const int ahead = step + 1; ahead < tiles.end) {
+      KeyTile<kRows, kDim>& next = stages[ahead & 1];
+      const PageSlot slot = source.checked(upcoming);
+      gather_cached<kWarpKeys>(next.keys, first, cache.keys, slot, rows.kv_head);
+      gather_cached<kWarpKeys>(next.values, first, cache.values, slot, rows.kv_head);
+      next.band.template fetch<kWarps * kWarpLanes>(plan.call.bias, positions,
+                                                    ahead * kPortableKeys);
+      upcoming = look_up(ahead + 1);
     }
-    ptx::commit_copies();
-    if (step >= 0) consume(ring[step % kStages], (tiles.begin + step) * kPortableKeys);
+    if (step >= tiles.begin) consume(stage, step * kPortableKeys);
   }
   __syncthreads();
 }
@@ -60,11 +70,12 @@ class WarpAttention {
       : call_(plan.call),
         to_log2_(plan.score_scale() * kLog2E),
         bias_unit_(1 / plan.score_scale()),
-        first_position_(plan.query(rows, first_row).position) {
+        first_position_(plan.query(rows, 0).position) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Query query = plan.query(rows, first_row + tile::pair_row(half));
-      positions_[half] = query.position;
+      // Rows past the end would cost the bias further passes.
+      positions_[half] = min(query.position, rows.sequence.context() - 1);
       const T* row = query.row_in<T>(call_.q);
 #pragma unroll
       for (int octet = 0; octet < 2 * kDimBlocks; ++octet) {
@@ -80,14 +91,17 @@ class WarpAttention {
   }
 
   /// Attends to `kCount` blocks of 16 keys of a tile, from `first_block` on.
-  template <int kCount>
-  __device__ __forceinline__ void attend(const KeyTile<kDim>& stage, int tile_key,
+  template <int kCount, int kRows>
+  __device__ __forceinline__ void attend(const KeyTile<kRows, kDim>& stage, int tile_key,
                                          int first_block) {
     using tile::kBlocks;
     const int first_key = tile_key + first_block * kBlockSize;
     Block scores[kCount] = {};
     if (within_extent(call_.bias, first_position_, first_key + kCount * kBlockSize - 1)) {
-      seed_bias<T>(scores, call_.bias, bias_rows_, positions_, first_key, bias_unit_);
+      const auto profiles = [&](int position, int column) {
+        return stage.band.octet(position - first_position_, first_block * kBlockSize + column);
+      };
+      seed_bias<T>(scores, call_.bias, profiles, bias_rows_, positions_, first_key, bias_unit_);
     }
 #pragma unroll
     for (int depth = 0; depth < kDimBlocks; ++depth) {
@@ -120,7 +134,7 @@ class WarpAttention {
   const PagedAttentionCall& call_;
   float to_log2_;
   float bias_unit_;
-  int first_position_;
+  int first_position_;  // of the whole block
   int positions_[2];
   BiasRow bias_rows_[2];
   Fragment queries_[kDimBlocks];

@@ -12,6 +12,9 @@ namespace {
 constexpr int kWarps = kPrefillRows / kBlockSize;
 constexpr int kThreads = kWarps * kWarpLanes;
 
+template <int kDim>
+using Stages = KeyTilePair<kPrefillRows, kDim>;
+
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1) portable_prefill(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) uint4 shared[];
@@ -24,11 +27,10 @@ __global__ void __launch_bounds__(kThreads, 1) portable_prefill(const __grid_con
   const int first_row = tile::warp_id() * kBlockSize;
 
   WarpAttention<T, kDim> warp(plan, rows, first_row);
-  stream_keys<T, kDim, kWarps>(plan, rows, plan.prefill_keys(rows).tiles(kPortableKeys),
-                               reinterpret_cast<KeyTile<kDim>*>(shared),
-                               [&](const KeyTile<kDim>& stage, int first_key) {
-                                 warp.template attend<tile::kBlocks>(stage, first_key, 0);
-                               });
+  stream_keys<T>(plan, rows, plan.prefill_keys(rows).tiles(kPortableKeys),
+                 *reinterpret_cast<Stages<kDim>*>(shared), [&](const auto& stage, int first_key) {
+                   warp.template attend<tile::kBlocks>(stage, first_key, 0);
+                 });
   const Query query = plan.query(rows, first_row + tile::lane_id() % kBlockSize);
   store_output<T>(plan.call, Destination::of(plan.call, query), warp.softmax, warp.output,
                   *reinterpret_cast<Matrix<kPrefillRows, kDim>*>(shared), first_row);
@@ -37,14 +39,14 @@ __global__ void __launch_bounds__(kThreads, 1) portable_prefill(const __grid_con
 }  // namespace
 
 void load_portable_prefill() {
-  for_each_instance(
-      []<class T, int kDim>(Instance<T, kDim>) { load(portable_prefill<T, kDim>, kRingBytes); });
+  for_each_instance([]<class T, int kDim>(Instance<T, kDim>) {
+    load(portable_prefill<T, kDim>, sizeof(Stages<kDim>));
+  });
 }
 
 void launch_portable_prefill(const Step& step, const Gpu& gpu, const Plan& plan) {
-  const Grid grid{
-      .blocks = max_prefill_work(plan), .threads = kThreads, .shared_bytes = kRingBytes};
   with_instance(plan.call.q.dtype, plan.call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
+    const Grid grid{max_prefill_work(plan), kThreads, sizeof(Stages<kDim>)};
     launch(step, gpu, portable_prefill<T, kDim>, grid, plan);
   });
 }
