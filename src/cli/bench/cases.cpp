@@ -37,7 +37,7 @@ void add_cases(bool is_kda, std::vector<BenchCase>& cases) {
   if (!is_kda) prefill("core-16x2k", Scope::kCore, std::vector(16, 2048));
   DeltaSizes& shard = prefill("core-32k-tp8", Scope::kCore, {32768}).sizes;
   shard.key_heads /= kTensorParallelRanks;
-  shard.value_heads /= kTensorParallelRanks;
+  shard.value_heads = is_kda ? 4 : 8;  // GDN as in Qwen3.5-397B, which has 64
   prefill("mixer-8k", Scope::kMixer, {8192});
 
   // The suffix says that every step writes the state, where a kernel might defer that.

@@ -2,6 +2,7 @@
 #include "cuda/chunked/chunked.hpp"
 
 #include <climits>
+#include <cmath>
 #include <cstdint>
 
 #include "cuda/chunked/plan.hpp"
@@ -26,14 +27,6 @@ std::int64_t chunk_count(const Sequences& sequences) {
   return std::int64_t{sequences.rows} / chunked::kChunk + sequences.count;
 }
 
-// A block per slab shortens each chunk's step, but fetches the factors twice.
-int slabs_per_block(const Gpu& gpu, const DeltaRuleCall& rule, bool mixer) {
-  if (mixer || !gpu.hopper()) return chunked::kMaxSlabs;
-  const std::int64_t slabs = std::int64_t{rule.sequences.count} * rule.value_heads *
-                             ceil_div(rule.value_dim, chunked::kSlab);
-  return rule.value_dim <= chunked::kSlab || slabs <= gpu.multiprocessors ? 1 : chunked::kMaxSlabs;
-}
-
 void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
   const DeltaRuleCall& rule = call.rule;
   if (rule.sequences.count == 0) return;
@@ -41,7 +34,8 @@ void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
   Plan plan{call, mixer};
   plan.chunks = static_cast<int>(chunk_count(rule.sequences));
   plan.read_heads = rule.per_channel ? rule.value_heads : rule.key_heads;
-  plan.slabs = slabs_per_block(gpu, rule, mixer);
+  plan.group = rule.value_heads / rule.key_heads;
+  plan.query_scale = 1 / std::sqrt(static_cast<float>(rule.key_dim));
   plan.read = static_cast<chunked::ReadFactors*>(
       step.arena.take(chunked::kReadFactorBytes * plan.chunks * plan.read_heads));
   plan.write = static_cast<chunked::WriteFactors*>(
@@ -52,12 +46,11 @@ void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
                                  rule.value_dim);
     plan.values = Rows::contiguous(data, rule.v.dtype, rule.value_heads, rule.value_dim);
   }
-  step.log.ran(mixer ? "cuda_chunked_prepare_mixer" : "cuda_chunked_prepare");
-  step.log.ran(gpu.hopper() ? "cuda_chunked_scan_hopper" : "cuda_chunked_scan_portable");
-  if (step.planning) return;
-  chunked::launch_prepare(plan, step.stream);
-  gpu.hopper() ? chunked::launch_hopper_scan(plan, step.stream)
-               : chunked::launch_portable_scan(plan, step.stream);
+  step.log.ran(mixer ? "cuda.chunked_prepare_mixer" : "cuda.chunked_prepare");
+  step.log.ran(gpu.hopper() ? "cuda.chunked_scan_hopper" : "cuda.chunked_scan_portable");
+  chunked::launch_prepare(step, gpu, plan);
+  gpu.hopper() ? chunked::launch_hopper_scan(step, gpu, plan)
+               : chunked::launch_portable_scan(step, gpu, plan);
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
-// What the two chunked kernels are given. docs/cuda-prefill.md derives the algebra.
+// What the two chunked kernels are given. docs/cuda-delta-rule.md derives the algebra.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/calls.hpp"
+#include "core/step.hpp"
 #include "cuda/gpu.hpp"
 
 namespace attnkit::cuda::chunked {
@@ -12,7 +13,7 @@ namespace attnkit::cuda::chunked {
 constexpr int kChunk = 64;     // tokens
 constexpr int kKeyDim = 128;   // narrower keys are padded with zeros
 constexpr int kSlab = 64;      // value channels that one warpgroup carries
-constexpr int kMaxSlabs = 2;   // in one block
+constexpr int kMaxSlabs = 2;   // of a head in a mixer
 constexpr int kConvWidth = 4;  // the only one that is fused
 constexpr int kMaxGroup = 64;  // value heads per key head
 
@@ -30,26 +31,24 @@ struct Plan {
   int chunks = 0;
   /// A head decay lets the value heads of a key head share their read factors.
   int read_heads = 0;
+  int group = 0;  // value heads per key head
+  float query_scale = 0;
   ReadFactors* read = nullptr;    // [chunks, read_heads]
   WriteFactors* write = nullptr;  // [chunks, value_heads]
   Rows values;                    // what the scan reads: v, or its convolution in the workspace
-  int slabs = kMaxSlabs;          // per scan block
 
   /// This numbering needs no prefix sum: it rises with `index`, and leaves room for every chunk.
   ATTNKIT_HOST_DEVICE int first_chunk(int index) const {
     return call.rule.sequences.boundary(index) / kChunk + index;
   }
-  ATTNKIT_HOST_DEVICE int value_heads_per_read() const {
-    return call.rule.value_heads / read_heads;
-  }
 };
 
 /// Each kernel's `load` readies all of its instances on the current device.
 void load_prepare();
-void launch_prepare(const Plan& plan, void* stream);
+void launch_prepare(const Step& step, const Gpu& gpu, const Plan& plan);
 void load_portable_scan();
-void launch_portable_scan(const Plan& plan, void* stream);
+void launch_portable_scan(const Step& step, const Gpu& gpu, const Plan& plan);
 void load_hopper_scan();
-void launch_hopper_scan(const Plan& plan, void* stream);
+void launch_hopper_scan(const Step& step, const Gpu& gpu, const Plan& plan);
 
 }  // namespace attnkit::cuda::chunked

@@ -6,6 +6,7 @@
 #include "cuda/chunked/launch.cuh"
 #include "cuda/chunked/prepare_channel_decay.cuh"
 #include "cuda/chunked/prepare_head_decay.cuh"
+#include "cuda/threads.cuh"
 
 namespace attnkit::cuda::chunked {
 namespace {
@@ -31,31 +32,15 @@ __device__ __forceinline__ Chunk find_chunk(const Plan& plan, int number) {
 }
 
 template <class T, bool kPerChannel>
-__global__ void __launch_bounds__(kPrepareThreads, kPerChannel ? 4 : 3)
-    prepare(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kPrepareThreads, 4) prepare(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared[];
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
+  wait_for_earlier_kernels();
   // Backwards, so that the chunks that the scan needs first are still in L2.
   const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int head = block % plan.read_heads;
   const Chunk chunk = find_chunk(plan, block / plan.read_heads);
   if (chunk.length <= 0) return;
 
-  const DeltaRuleCall& rule = plan.call.rule;
-  const int group = plan.value_heads_per_read();
-  if (plan.mixer || !kPerChannel) {
-    const int key_head = head / (plan.read_heads / rule.key_heads);
-    prefetch_head(chunk, {rule.q, key_head, rule.key_dim});
-    prefetch_head(chunk, {rule.k, key_head, rule.key_dim});
-  }
-  if (plan.mixer) {
-#pragma unroll 1
-    for (int member = 0; member < group; ++member) {
-      convolve_values<T>(plan, chunk, head * group + member);
-    }
-  }
   auto* tiles = reinterpret_cast<PrepareTiles*>(shared);
   if constexpr (kPerChannel) {
     prepare_channel_decay<T>(plan, chunk, head, *tiles,
@@ -72,18 +57,19 @@ struct Instance {
   }
 };
 
-constexpr std::size_t shared_bytes(int group) {
-  return sizeof(PrepareTiles) + std::max(sizeof(ChannelGates), group * sizeof(HeadGates));
+constexpr int shared_bytes(int group) {
+  return static_cast<int>(sizeof(PrepareTiles) +
+                          std::max(sizeof(ChannelGates), group * sizeof(HeadGates)));
 }
 
 }  // namespace
 
-void load_prepare() { load_kernels(shared_bytes(kMaxGroup), Instance{}); }
+void load_prepare() { load_instances(shared_bytes(kMaxGroup), Instance{}); }
 
-void launch_prepare(const Plan& plan, void* stream) {
-  const dim3 grid(plan.chunks * plan.read_heads);
-  launch_kernel(plan, {grid, kPrepareThreads, shared_bytes(plan.value_heads_per_read())}, stream,
-                Instance{});
+void launch_prepare(const Step& step, const Gpu& gpu, const Plan& plan) {
+  const Grid grid{std::int64_t{plan.chunks} * plan.read_heads, kPrepareThreads,
+                  shared_bytes(plan.group)};
+  launch_instance(step, gpu, plan, grid, Instance{});
 }
 
 }  // namespace attnkit::cuda::chunked

@@ -14,6 +14,7 @@ namespace attnkit::cuda::chunked {
 
 struct ChannelGates {
   float beta[kChunk];
+  float dt_bias[kBlocks][kKeyDim];      // a copy for each warp, which saves a barrier
   float block_decay[kBlocks][kKeyDim];  // over each block of 16 tokens
 };
 
@@ -57,17 +58,14 @@ __device__ __forceinline__ void widen(SpanFactors& x, const Piece& other_half, b
 /// The decay of one piece of one token; 1 past the end.
 template <class T>
 __device__ __forceinline__ Piece read_channel_decay(const DeltaRuleCall& rule, const Chunk& chunk,
-                                                    int head, float rate, int token, int piece) {
+                                                    int head, float rate, const Piece& bias,
+                                                    PrepareTiles& tiles, int token, int piece) {
   const int channel = piece * kPieceSize;
   if (token >= chunk.length || channel >= rule.key_dim) return tile::splat(1);
-  const std::int64_t offset = rule.decay.offset(chunk.begin + token, head) + channel;
   Piece x = rule.decay.dtype == DType::kF32
-                ? tile::load_floats(static_cast<const float*>(rule.decay.data) + offset)
-                : tile::unpack<T>(
-                      tile::load_piece(static_cast<const T*>(rule.decay.data) + offset, true));
-  const Piece bias = has_gate_weights(rule)
-                         ? tile::load_floats(rule.dt_bias + head * rule.key_dim + channel)
-                         : Piece{};
+                ? tile::load_floats(static_cast<const float*>(rule.decay.data) +
+                                    rule.decay.offset(chunk.begin + token, head) + channel)
+                : tile::unpack<T>(piece_of(tiles.spare, token, piece));
   with_decay_gate(rule, rate, [&](auto gate) {
 #pragma unroll
     for (int i = 0; i < kPieceSize; ++i) x.at[i] = ptx::exp2(gate(x.at[i] + bias.at[i]));
@@ -80,13 +78,12 @@ __device__ __forceinline__ Piece read_channel_decay(const DeltaRuleCall& rule, c
 /// `keys`.
 template <class T>
 __device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule, const Chunk& chunk,
-                                                      int head, PrepareTiles& tiles,
+                                                      int head, float rate, PrepareTiles& tiles,
                                                       ChannelGates& gates, Block& key_products,
                                                       Block& query_products) {
   constexpr int kLaneLevels = 3;  // spans of 2, 4 and 8 tokens, which lie across lanes
   const int warp = tile::warp_id();
   const int row = tile::pair_row(0);
-  const float rate = decay_rate(rule, head);
   SpanProducts within_half[2][kLaneLevels] = {};
   SpanProducts across_halves = {};
   float self[2] = {};
@@ -94,11 +91,13 @@ __device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule,
   for (int step = 0; step < kHeadPieces / 4; ++step) {
     // Neighbouring lanes take every other piece, which avoids bank conflicts under the swizzle.
     const int piece = step / 2 * kRowPieces + tile::pair_column(0) + step % 2;
+    const Piece bias = tile::load_floats(gates.dt_bias[warp] + piece * kPieceSize);
     SpanFactors halves[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = warp * kBlockSize + tile::pair_row(half);
-      halves[half].span_decay = read_channel_decay<T>(rule, chunk, head, rate, token, piece);
+      halves[half].span_decay =
+          read_channel_decay<T>(rule, chunk, head, rate, bias, tiles, token, piece);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -130,8 +129,9 @@ __device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule,
       piece_of(tiles.queries, token, piece) = tile::pack<__half>(halves[half].query_from_start);
       piece_of(tiles.keys, token, piece) = tile::pack<__half>(halves[half].key_to_end);
     }
-    if (row == 0)
+    if (row == 0) {
       tile::store_floats(gates.block_decay[warp] + piece * kPieceSize, halves[0].span_decay);
+    }
   }
 
   // The highest bit in which row and column differ names the level that holds their product.
@@ -188,6 +188,26 @@ __device__ __forceinline__ void multiply_across_blocks(const PrepareTiles& tiles
   }
 }
 
+/// Extends the warp's decay from its block's start to the chunk's, and stores the read factors.
+template <class T>
+__device__ __forceinline__ void write_read_factors(PrepareTiles& tiles, const ChannelGates& gates,
+                                                   ReadFactors& factors) {
+  Piece before_block = tile::splat(1);
+  const int warp = tile::warp_id();
+#pragma unroll 1
+  for (int block = 0; block < warp; ++block) {
+    before_block =
+        before_block * tile::load_floats(gates.block_decay[block] + thread_piece() * kPieceSize);
+  }
+#pragma unroll 2
+  for (int i = 0; i < kThreadTokens; ++i) {
+    const Piece key = tile::unpack<__half>(own_piece(tiles.spare, i));
+    const Piece query = tile::unpack<__half>(own_piece(tiles.queries, i));
+    own_piece(factors.keys, i) = tile::pack<T>(key * before_block);
+    own_piece(factors.queries, i) = tile::pack<T>(query * before_block);
+  }
+}
+
 template <class T>
 __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Chunk& chunk,
                                                       int head, PrepareTiles& tiles,
@@ -197,25 +217,22 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
   const int thread = static_cast<int>(threadIdx.x);
   const int warp = tile::warp_id();
   const std::int64_t index = std::int64_t{chunk.number} * rule.value_heads + head;
-  prefetch_head(chunk, {rule.decay, head, rule.key_dim});
+  const InputReader<T, true> inputs(plan, chunk, head, tiles);
+  const int channel = 4 * tile::lane_id();
+  ptx::copy_async(gates.dt_bias[warp] + channel, rule.dt_bias + head * rule.key_dim + channel,
+                  has_gate_weights(rule) && channel < rule.key_dim);
+  const float rate = decay_rate(rule, head);
   const float beta =
-      thread < chunk.length ? write_strength<T>(rule, chunk.begin + thread, head) : 0;
-  read_queries_and_keys<T>(plan, chunk, head / (rule.value_heads / rule.key_heads), tiles.queries,
-                           tiles.keys);
+      thread < chunk.length ? read_write_strength<T>(rule, chunk.begin + thread, head) : 0;
   if (thread < kChunk) gates.beta[thread] = beta;
+  inputs.finish();
   __syncwarp();
   Block key_diagonal;
   Block query_diagonal;
-  multiply_within_block<T>(rule, chunk, head, tiles, gates, key_diagonal, query_diagonal);
+  multiply_within_block<T>(rule, chunk, head, rate, tiles, gates, key_diagonal, query_diagonal);
   __syncthreads();
 
-  Piece before_block = tile::splat(1);
-  for (int block = 0; block < warp; ++block) {
-    before_block =
-        before_block * tile::load_floats(gates.block_decay[block] + thread_piece() * kPieceSize);
-  }
-  const float query_scale = ptx::reciprocal_sqrt(static_cast<float>(rule.key_dim));
-  write_read_factors<T>(tiles.queries, tiles.spare, before_block, query_scale, plan.read[index]);
+  write_read_factors<T>(tiles, gates, plan.read[index]);
   WriteFactors& factors = plan.write[index];
   factors.decay[thread] = gates.block_decay[0][thread] * gates.block_decay[1][thread] *
                           gates.block_decay[2][thread] * gates.block_decay[3][thread];
@@ -229,7 +246,7 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
   });
   __syncthreads();
   write_write_factors<T>(
-      tiles, gates.beta, query_scale,
+      tiles, gates.beta,
       [&](int column) { return column == warp ? query_diagonal : query_products.blocks[column]; },
       [&](int channels, int column) {
         Block after_block = {{{1, 1}, {1, 1}, {1, 1}, {1, 1}}};

@@ -27,7 +27,7 @@ __device__ __forceinline__ void read_head_gates(const DeltaRuleCall& rule, const
     const int row = chunk.begin + (present ? token + i : 0);
     decay[i] =
         load_scalar<T>(rule.decay.data, rule.decay.dtype, rule.decay.offset(row, head)) + bias;
-    const float beta = write_strength<T>(rule, row, head);
+    const float beta = read_write_strength<T>(rule, row, head);
     gates.beta[token + i] = present ? beta : 0;
   }
   with_decay_gate(rule, rate, [&](auto gate) {
@@ -55,18 +55,17 @@ __device__ __forceinline__ void prepare_head_decay(const Plan& plan, const Chunk
                                                    HeadGates* all_gates) {
   const DeltaRuleCall& rule = plan.call.rule;
   const int warp = tile::warp_id();
-  const int group = plan.value_heads_per_read();
+  const int group = plan.group;
+  const InputReader<T, false> inputs(plan, chunk, key_head, tiles);
   WriteFactors* factors =
       plan.write + std::int64_t{chunk.number} * rule.value_heads + key_head * group;
   for (int member = warp; member < group; member += kBlocks) {
     read_head_gates<T>(rule, chunk, key_head * group + member, all_gates[member], factors[member]);
   }
-  read_queries_and_keys<T>(plan, chunk, key_head, tiles.queries, tiles.keys);
-  const float query_scale = ptx::reciprocal_sqrt(static_cast<float>(rule.key_dim));
-  write_read_factors<T>(tiles.queries, tiles.keys, tile::splat(1), query_scale,
-                        plan.read[std::int64_t{chunk.number} * plan.read_heads + key_head]);
+  inputs.finish();
   __syncthreads();
 
+  // Blocks right of the diagonal go unused, but skipping them would cost more than it saves.
   Strip<Block> key_products = {};
   Strip<Block> query_products = {};
 #pragma unroll
@@ -76,7 +75,6 @@ __device__ __forceinline__ void prepare_head_decay(const Plan& plan, const Chunk
     const Fragment own_queries = tile::load(tiles.queries[depth / kBlocks], warp, depth % kBlocks);
 #pragma unroll
     for (int column = 0; column < kBlocks; ++column) {
-      if (column > warp) break;
       const Fragment earlier = tile::load(keys, column, depth % kBlocks);
       tile::multiply_add<__half>(key_products.blocks[column], own_keys, earlier);
       tile::multiply_add<__half>(query_products.blocks[column], own_queries, earlier);
@@ -97,7 +95,7 @@ __device__ __forceinline__ void prepare_head_decay(const Plan& plan, const Chunk
     build_system(tiles, gates.beta, [&](int column) { return decayed(key_products, column); });
     __syncthreads();
     write_write_factors<T>(
-        tiles, gates.beta, query_scale,
+        tiles, gates.beta,
         [&](int column) {
           const Block block = decayed(query_products, column);
           return column == warp ? lower_triangle(block) : block;

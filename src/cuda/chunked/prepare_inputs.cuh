@@ -1,6 +1,7 @@
-// The first and last steps of the prepare kernel's work on q, k and v: reading them (with the
-// convolution and the L2 norm), and writing the read factors. A thread owns one piece, eight
-// channels, of eight consecutive tokens, so a warp owns one block of 16 tokens.
+// How the prepare kernel reads q, k and v, with the convolution and the L2 norm. A thread owns one
+// piece, eight channels, of eight consecutive tokens, so a warp owns one block of 16 tokens. Raw
+// rows are copied into the tiles that their results replace, which keeps them all in flight at
+// once.
 #pragma once
 
 #include "cuda/chunked/factors.cuh"
@@ -25,9 +26,24 @@ __device__ __forceinline__ int thread_first_token() {
 /// A [tokens, key channels] matrix.
 using HeadTiles = Tile[kKeyTiles];
 
-__device__ __forceinline__ uint4& piece_of(HeadTiles& tiles, int token, int piece) {
-  return tiles[piece / kRowPieces].piece(token, piece % kRowPieces);
+__device__ __forceinline__ uint4& piece_of(HeadTiles& tiles, int token, unsigned piece) {
+  return tiles[piece / kRowPieces].piece(token, static_cast<int>(piece % kRowPieces));
 }
+
+/// The thread's piece of its token number `i`.
+__device__ __forceinline__ uint4& own_piece(HeadTiles& tiles, int i) {
+  return piece_of(tiles, thread_first_token() + i, thread_piece());
+}
+
+/// Warp w owns tokens 16w to 16w + 15: block row w of each tile.
+struct PrepareTiles {
+  HeadTiles queries;  // later Z on its way out
+  HeadTiles keys;     // for a channel decay, later decayed to the end of their block
+  HeadTiles spare;    // raw values and decays; later the system, and P on its way out
+
+  __device__ Tile& system() { return spare[0]; }
+  __device__ Tile& attention() { return spare[1]; }
+};
 
 /// The tokens that one block prepares.
 struct Chunk {
@@ -35,86 +51,61 @@ struct Chunk {
   int number = 0;  // its place in the workspace
   int begin = 0;   // first row
   int length = 0;  // none if not positive
-
-  __device__ bool is_first() const { return begin == sequence.begin; }
 };
 
-/// One head of one of q, k and v.
-struct HeadInput {
-  const Rows& rows;
-  int head;
-  int dim;
-};
-
-/// Asks for the head's rows early, so that the loads that follow only wait for L2.
-__device__ __forceinline__ void prefetch_head(const Chunk& chunk, const HeadInput& input) {
-  constexpr int kLineBytes = 128;
-  const int token = static_cast<int>(threadIdx.x / 2);
-  if (token >= chunk.length) return;
-  const int element_bytes = input.rows.dtype == DType::kF32 ? 4 : 2;
-  const char* row = static_cast<const char*>(input.rows.data) +
-                    input.rows.offset(chunk.begin + token, input.head) * element_bytes;
-  for (int byte = static_cast<int>(threadIdx.x % 2) * kLineBytes; byte < input.dim * element_bytes;
-       byte += 2 * kLineBytes) {
-    ptx::prefetch_l2(row + byte);
-  }
-}
-
-/// The thread's share of a head, as it lies in memory.
+/// Where the thread's share of one head lies in global memory.
 template <class T>
-class RawTokens {
+class OwnRows {
  public:
-  __device__ RawTokens(const Chunk& chunk, const HeadInput& input)
-      : stride_(input.rows.token_stride),
-        first_(static_cast<const T*>(input.rows.data) +
-               input.rows.offset(chunk.begin + thread_first_token(), input.head) +
+  __device__ OwnRows(const Chunk& chunk, const Rows& rows, int head, int dim)
+      : stride_(rows.token_stride),
+        first_(static_cast<T*>(rows.data) + rows.offset(chunk.begin + thread_first_token(), head) +
                thread_piece() * kPieceSize),
-        count_(thread_piece() * kPieceSize < input.dim ? chunk.length - thread_first_token() : 0) {
-#pragma unroll
-    for (int i = 0; i < kThreadTokens; ++i) own_[i] = tile::load_piece(address(i), has(i));
-  }
+        count_(thread_piece() * kPieceSize < dim ? chunk.length - thread_first_token() : 0) {}
 
-  /// Tokens and channels past the end read as zero.
+  __device__ int count() const { return count_; }
   __device__ bool has(int i) const { return i < count_; }
-  __device__ Piece own(int i) const { return tile::unpack<T>(own_[i]); }
   /// Any row of the sequence, counted from the thread's first.
-  __device__ Piece other(int i) const {
-    return tile::unpack<T>(tile::load_piece(address(i), has(0)));
+  __device__ uint4* address(int i) const { return reinterpret_cast<uint4*>(first_ + i * stride_); }
+
+  /// Starts the copy. Tokens and channels past the end become zero.
+  __device__ void fetch(HeadTiles& tiles) const {
+    const T* row = first_;
+#pragma unroll
+    for (int i = 0; i < kThreadTokens; ++i, row += stride_) {
+      ptx::copy_async(&own_piece(tiles, i), row, has(i));
+    }
   }
 
  private:
-  __device__ const T* address(int i) const { return first_ + i * stride_; }
-
   std::int64_t stride_;
-  const T* first_;
+  T* first_;
   int count_;
-  uint4 own_[kThreadTokens];
 };
 
 /// Reads the history of a sequence's first tokens, and replaces it with the sequence's last. No
 /// other thread in the grid touches these channels of the slot.
 template <class T>
 __device__ __forceinline__ void exchange_history(const Sequence& sequence, const HistoryPool& pool,
-                                                 int channel, const RawTokens<T>& raw,
+                                                 int channel, const OwnRows<T>& rows,
                                                  Piece (&window)[kHalo]) {
   const auto exchange = [&]<class Stored>(Stored* data) {
     data += pool.offset(sequence.slot, 0, channel);
-    Piece latest[kHalo];
+    uint4 latest[kHalo];
 #pragma unroll
-    for (int row = 0; row < kHalo; ++row) {
-      latest[row] = raw.other(sequence.length - kHalo + row);
-      if (sequence.fresh) continue;
+    for (int row = 0; row < kHalo; ++row)
+      latest[row] = *rows.address(sequence.length - kHalo + row);
+    if (!sequence.fresh) {
 #pragma unroll
-      for (int i = 0; i < kPieceSize; ++i) {
-        window[row].at[i] = static_cast<float>(data[pool.offset(0, row, i)]);
+      for (int i = 0; i < kHalo * kPieceSize; ++i) {
+        window[i / kPieceSize].at[i % kPieceSize] =
+            static_cast<float>(data[pool.offset(0, i / kPieceSize, i % kPieceSize)]);
       }
     }
 #pragma unroll
-    for (int row = 0; row < kHalo; ++row) {
-#pragma unroll
-      for (int i = 0; i < kPieceSize; ++i) {
-        data[pool.offset(0, row, i)] = static_cast<Stored>(latest[row].at[i]);
-      }
+    for (int i = 0; i < kHalo * kPieceSize; ++i) {
+      data[pool.offset(0, i / kPieceSize, i % kPieceSize)] =
+          static_cast<Stored>(tile::unpack<T>(latest[i / kPieceSize]).at[i % kPieceSize]);
     }
   };
   if (pool.dtype == DType::kF32) {
@@ -124,108 +115,179 @@ __device__ __forceinline__ void exchange_history(const Sequence& sequence, const
   }
 }
 
-/// Calls `emit(token, piece, present)` with the convolution of each of the thread's tokens.
-template <class T, class Emit>
-__device__ __forceinline__ void convolve(const Chunk& chunk, const HeadInput& input,
-                                         const ConvPart& conv, Emit emit) {
-  const RawTokens<T> raw(chunk, input);
-  const int channel = input.head * input.dim + thread_piece() * kPieceSize;
-  Piece window[kHalo] = {};
-  if (chunk.is_first() && thread_first_token() == 0) {
-    if (raw.has(0)) exchange_history(chunk.sequence, conv.history, channel, raw, window);
-  } else {
+/// The convolution of one head, over the thread's tokens in order.
+template <class T>
+class Convolution {
+ public:
+  /// With `await_rows`, it also waits for the thread's copies, once its own loads are on their way.
+  __device__ __forceinline__ Convolution(const Chunk& chunk, const OwnRows<T>& rows,
+                                         const ConvPart& conv, int first_channel, bool await_rows)
+      : silu_(conv.silu) {
+    const int channel = first_channel + (rows.has(0) ? thread_piece() * kPieceSize : 0);
+    const bool starts_sequence = chunk.begin + thread_first_token() == chunk.sequence.begin;
+    uint4 halo[kHalo];
 #pragma unroll
-    for (int row = 0; row < kHalo; ++row) window[row] = raw.other(row - kHalo);
-  }
-  float4 taps[kPieceSize] = {};
-  Piece bias = {};
-  if (raw.has(0)) {
+    for (int row = 0; row < kHalo; ++row) {
+      halo[row] = tile::load_piece(rows.address(row - kHalo), rows.has(0) && !starts_sequence);
+    }
 #pragma unroll
     for (int i = 0; i < kPieceSize; ++i) {
-      taps[i] = __ldg(reinterpret_cast<const float4*>(conv.weight) + channel + i);
+      taps_[i] = __ldg(reinterpret_cast<const float4*>(conv.weight) + channel + i);
     }
-    if (conv.bias != nullptr) bias = tile::load_floats(conv.bias + channel);
-  }
+    bias_ = conv.bias != nullptr ? tile::load_floats(conv.bias + channel) : Piece{};
+    if (await_rows) ptx::wait_for_copies();
 #pragma unroll
-  for (int token = 0; token < kThreadTokens; ++token) {
-    const Piece current = raw.own(token);
+    for (int row = 0; row < kHalo; ++row) window_[row] = tile::unpack<T>(halo[row]);
+    if (starts_sequence && rows.has(0)) {
+      exchange_history(chunk.sequence, conv.history, channel, rows, window_);
+    }
+  }
+
+  __device__ __forceinline__ Piece next(const Piece& current) {
     Piece result;
 #pragma unroll
     for (int i = 0; i < kPieceSize; ++i) {
-      float sum = fmaf(taps[i].x, window[0].at[i], bias.at[i]);
-      sum = fmaf(taps[i].y, window[1].at[i], sum);
-      sum = fmaf(taps[i].z, window[2].at[i], sum);
-      sum = fmaf(taps[i].w, current.at[i], sum);
-      result.at[i] = conv.silu ? sum * sigmoid(sum) : sum;
+      float sum = fmaf(taps_[i].x, window_[0].at[i], bias_.at[i]);
+      sum = fmaf(taps_[i].y, window_[1].at[i], sum);
+      sum = fmaf(taps_[i].z, window_[2].at[i], sum);
+      sum = fmaf(taps_[i].w, current.at[i], sum);
+      result.at[i] = silu_ ? sum * sigmoid(sum) : sum;
     }
-    window[0] = window[1];
-    window[1] = window[2];
-    window[2] = current;
-    emit(thread_first_token() + token, result, raw.has(token));
+    window_[0] = window_[1];
+    window_[1] = window_[2];
+    window_[2] = current;
+    return result;
+  }
+
+ private:
+  float4 taps_[kPieceSize];
+  Piece bias_;
+  Piece window_[kHalo];
+  bool silu_;
+};
+
+/// Transforms the thread's tokens and calls `emit(first, results)`, four at a time: they cover each
+/// other's latency, and turn a convolution's window full circle.
+template <class T, class Transform, class Emit>
+__device__ __forceinline__ void for_each_token(HeadTiles& raw, Transform transform, Emit emit) {
+#pragma unroll 1
+  for (int first = 0; first < kThreadTokens; first += kConvWidth) {
+    Piece results[kConvWidth];
+#pragma unroll
+    for (int i = 0; i < kConvWidth; ++i) {
+      results[i] = transform(tile::unpack<T>(own_piece(raw, first + i)));
+    }
+    emit(first, results);
   }
 }
 
-/// Leaves the normalised q and k of one key head in fp16, with zeros past the end.
-template <class T>
-__device__ __forceinline__ void read_queries_and_keys(const Plan& plan, const Chunk& chunk,
-                                                      int head, HeadTiles& queries,
-                                                      HeadTiles& keys) {
-  const DeltaRuleCall& rule = plan.call.rule;
-  const auto normalise = [](HeadTiles& tiles, int token, const Piece& x, bool present) {
-    const float squares = tile::sum_lanes<kHeadPieces>(tile::dot(x, x));
-    const float scale = ptx::reciprocal_sqrt(squares + static_cast<float>(kL2NormEpsilon));
-    piece_of(tiles, token, thread_piece()) =
-        tile::pack<__half>(x * tile::splat(present ? scale : 0));
-  };
-  if (plan.mixer) {
+/// Reads the inputs of one block of the prepare kernel.
+template <class T, bool kPerChannel>
+class InputReader {
+ public:
+  /// Starts the copies. `head` counts read heads.
+  __device__ __forceinline__ InputReader(const Plan& plan, const Chunk& chunk, int head,
+                                         PrepareTiles& tiles)
+      : plan_(plan),
+        chunk_(chunk),
+        tiles_(tiles),
+        head_(head),
+        key_head_(kPerChannel ? head / plan.group : head) {
+    const DeltaRuleCall& rule = plan.call.rule;
+    fetch_spare(plan.mixer ? 0 : members());
+    OwnRows<T>(chunk, rule.q, key_head_, rule.key_dim).fetch(tiles.queries);
+    OwnRows<T>(chunk, rule.k, key_head_, rule.key_dim).fetch(tiles.keys);
+  }
+
+  /// Leaves q and k normalised in fp16, with zeros past the end, and a 16-bit channel decay raw in
+  /// `spare`. A mixer's values go to the workspace, and so do a head decay's read factors.
+  __device__ __forceinline__ void finish() const {
+    if (!plan_.mixer) {
+      ptx::wait_for_copies();
+#pragma unroll 1
+      for (int is_key = 0; is_key < 2; ++is_key) {
+        normalise(is_key != 0, kThreadTokens, [](const Piece& x) { return x; });
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int member = 0; member < members(); ++member) {
+      convolve_values(head_ * members() + member);
+      fetch_spare(member + 1);
+      if (member == 0) convolve_queries_and_keys();
+    }
+    ptx::wait_for_copies();
+  }
+
+ private:
+  __device__ int members() const { return kPerChannel ? 1 : plan_.group; }
+
+  // `spare` takes each value head in turn, and then the decay.
+  __device__ __forceinline__ void fetch_spare(int turn) const {
+    const DeltaRuleCall& rule = plan_.call.rule;
+    if (turn < members()) {
+      OwnRows<T>(chunk_, rule.v, head_ * members() + turn, rule.value_dim).fetch(tiles_.spare);
+    } else if (kPerChannel && rule.decay.dtype != DType::kF32) {
+      OwnRows<T>(chunk_, rule.decay, head_, rule.key_dim).fetch(tiles_.spare);
+    }
+  }
+
+  __device__ __forceinline__ void convolve_values(int head) const {
+    const DeltaRuleCall& rule = plan_.call.rule;
+    Convolution<T> conv(chunk_, {chunk_, rule.v, head, rule.value_dim}, plan_.call.v_conv,
+                        head * rule.value_dim, true);
+    const OwnRows<T> output(chunk_, plan_.values, head, rule.value_dim);
+    for_each_token<T>(
+        tiles_.spare, [&](const Piece& x) { return conv.next(x); },
+        [&](int first, const Piece(&results)[kConvWidth]) {
+#pragma unroll
+          for (int i = 0; i < kConvWidth; ++i) {
+            ptx::store_if(output.has(first + i), output.address(first + i),
+                          tile::pack<T>(results[i]));
+          }
+        });
+  }
+
+  __device__ __forceinline__ void convolve_queries_and_keys() const {
+    const DeltaRuleCall& rule = plan_.call.rule;
 #pragma unroll 1
     for (int is_key = 0; is_key < 2; ++is_key) {
-      HeadTiles& tiles = is_key != 0 ? keys : queries;
-      convolve<T>(
-          chunk, {is_key != 0 ? rule.k : rule.q, head, rule.key_dim},
-          is_key != 0 ? plan.call.k_conv : plan.call.q_conv,
-          [&](int token, const Piece& x, bool present) { normalise(tiles, token, x, present); });
+      const OwnRows<T> rows(chunk_, is_key != 0 ? rule.k : rule.q, key_head_, rule.key_dim);
+      Convolution<T> conv(chunk_, rows, is_key != 0 ? plan_.call.k_conv : plan_.call.q_conv,
+                          key_head_ * rule.key_dim, false);
+      normalise(is_key != 0, rows.count(), [&](const Piece& x) { return conv.next(x); });
     }
-    return;
   }
-  const RawTokens<T> raw_queries(chunk, {rule.q, head, rule.key_dim});
-  const RawTokens<T> raw_keys(chunk, {rule.k, head, rule.key_dim});
-#pragma unroll
-  for (int i = 0; i < kThreadTokens; ++i) {
-    normalise(queries, thread_first_token() + i, raw_queries.own(i), true);
-    normalise(keys, thread_first_token() + i, raw_keys.own(i), true);
-  }
-}
 
-/// Convolves one value head into the workspace.
-template <class T>
-__device__ __forceinline__ void convolve_values(const Plan& plan, const Chunk& chunk, int head) {
-  const DeltaRuleCall& rule = plan.call.rule;
-  T* output = static_cast<T*>(plan.values.data) + plan.values.offset(chunk.begin, head) +
-              thread_piece() * kPieceSize;
-  convolve<T>(chunk, {rule.v, head, rule.value_dim}, plan.call.v_conv,
-              [&](int token, const Piece& x, bool present) {
-                if (!present) return;
-                *reinterpret_cast<uint4*>(output + token * plan.values.token_stride) =
-                    tile::pack<T>(x);
-              });
-}
-
-/// Writes the thread's share of the read factors, scaled per channel.
-template <class T>
-__device__ __forceinline__ void write_read_factors(HeadTiles& queries, HeadTiles& keys,
-                                                   const Piece& decay, float query_scale,
-                                                   ReadFactors& factors) {
-  const Piece query_decay = decay * tile::splat(query_scale);
-  const int piece = thread_piece();
+  template <class Transform>
+  __device__ __forceinline__ void normalise(bool is_key, int count, Transform transform) const {
+    HeadTiles& tiles = is_key ? tiles_.keys : tiles_.queries;
+    ReadFactors& factors = plan_.read[std::int64_t{chunk_.number} * plan_.read_heads + head_];
+    HeadTiles& stored = is_key ? factors.keys : factors.queries;
+    const float length = is_key ? 1 : plan_.query_scale;
+    for_each_token<T>(tiles, transform, [&](int first, Piece(&results)[kConvWidth]) {
+      float squares[kConvWidth];
 #pragma unroll
-  for (int i = 0; i < kThreadTokens; ++i) {
-    const int token = thread_first_token() + i;
-    piece_of(factors.keys, token, piece) =
-        tile::pack<T>(tile::unpack<__half>(piece_of(keys, token, piece)) * decay);
-    piece_of(factors.queries, token, piece) =
-        tile::pack<T>(tile::unpack<__half>(piece_of(queries, token, piece)) * query_decay);
+      for (int i = 0; i < kConvWidth; ++i) {
+        squares[i] = first + i < count ? tile::dot(results[i], results[i]) : 0;
+      }
+#pragma unroll
+      for (float& sum : squares) sum = tile::sum_lanes<kHeadPieces>(sum);
+#pragma unroll
+      for (int i = 0; i < kConvWidth; ++i) {
+        const float scale = length * inverse_length(squares[i]);
+        const Piece unit = results[i] * tile::splat(first + i < count ? scale : 0);
+        own_piece(tiles, first + i) = tile::pack<__half>(unit);
+        if constexpr (!kPerChannel) own_piece(stored, first + i) = tile::pack<T>(unit);
+      }
+    });
   }
-}
+
+  const Plan& plan_;
+  const Chunk& chunk_;
+  PrepareTiles& tiles_;
+  int head_;
+  int key_head_;
+};
 
 }  // namespace attnkit::cuda::chunked

@@ -11,16 +11,6 @@
 
 namespace attnkit::cuda::chunked {
 
-/// Warp w owns tokens 16w to 16w + 15: block row w of each tile.
-struct PrepareTiles {
-  HeadTiles queries;  // later Z on its way out
-  HeadTiles keys;     // for a channel decay, later decayed to the end of their block
-  HeadTiles spare;    // later the system, and P on its way out
-
-  __device__ Tile& system() { return spare[0]; }
-  __device__ Tile& attention() { return spare[1]; }
-};
-
 /// Zeroes what lies above the diagonal.
 __device__ __forceinline__ Block lower_triangle(Block x) {
 #pragma unroll
@@ -138,14 +128,13 @@ __device__ __forceinline__ void copy_rows(Tile& to, const Tile& from, int first_
 /// `key_decay(c, j)` is what decays tokens block j of channels block c to the chunk's end.
 template <class T, class QueryProducts, class KeyDecay>
 __device__ __forceinline__ void write_write_factors(PrepareTiles& tiles, const float* beta,
-                                                    float query_scale, QueryProducts query_products,
+                                                    QueryProducts query_products,
                                                     KeyDecay key_decay, WriteFactors& factors) {
   const int warp = tile::warp_id();
   substitute<1>(
       tiles.system(), beta, warp, [&](int /*strip*/, int column) { return query_products(column); },
       [&](int /*strip*/, int column, const Block& x) {
-        const Block scaled = tile::elementwise([&](float p) { return p * query_scale; }, x);
-        tile::store(tiles.attention(), warp, column, tile::pack<T>(scaled));
+        tile::store(tiles.attention(), warp, column, tile::pack<T>(x));
       });
   copy_rows<kBlockSize>(factors.attention, tiles.attention(), warp * kBlockSize);
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "core/calls.hpp"
-#include "cuda/ptx/approximate.cuh"
+#include "cuda/gates.cuh"
 
 namespace attnkit::cuda::chunked {
 
@@ -30,10 +30,6 @@ template <class T>
 __device__ __forceinline__ float load_scalar(const void* data, DType dtype, std::int64_t offset) {
   return dtype == DType::kF32 ? static_cast<const float*>(data)[offset]
                               : static_cast<float>(static_cast<const T*>(data)[offset]);
-}
-
-__device__ __forceinline__ float sigmoid(float x) {
-  return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x));
 }
 
 /// The base-2 logarithm of the decay. `x` includes dt_bias, and `rate` is exp(a_log).
@@ -77,9 +73,10 @@ __device__ __forceinline__ float decay_rate(const DeltaRuleCall& rule, int head)
 }
 
 template <class T>
-__device__ __forceinline__ float write_strength(const DeltaRuleCall& rule, int token, int head) {
+__device__ __forceinline__ float read_write_strength(const DeltaRuleCall& rule, int token,
+                                                     int head) {
   const float beta = load_scalar<T>(rule.beta.data, rule.beta.dtype, rule.beta.offset(token, head));
-  return rule.beta_sigmoid ? sigmoid(beta) : beta;
+  return write_strength(rule, beta);
 }
 
 }  // namespace attnkit::cuda::chunked

@@ -13,9 +13,8 @@ struct Buffers {
   ReadFactors read;
   Tile update[kKeyTiles];
   Tile attention;
-  // These two serve both halves of a step, so chunks alternate between two copies.
-  Tile values[2][kMaxSlabs];
-  alignas(16) float decay[2][kKeyDim];
+  Tile values[2][kMaxSlabs];  // they become the output, so chunks alternate between two copies
+  alignas(16) float decay[kKeyDim];
 };
 
 template <int kBytes>
@@ -33,12 +32,12 @@ template <class T, bool kPerChannel>
 __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared[];
   auto& buffers = *reinterpret_cast<Buffers*>(shared);
-  const ScanTask task(plan);
+  const ScanTask task(plan, kMaxSlabs);
   if (task.chunks == 0) return;
-  RowMover<T, kMaxSlabs, kThreads> rows(plan, task, static_cast<int>(threadIdx.x));
+  RowMover<T, kMaxSlabs, kThreads> rows(plan, task);
   const auto fetch_first_half = [&](int chunk) {
     fetch<sizeof(ReadFactors)>(&buffers.read, &task.read_factors(plan, chunk));
-    fetch<sizeof(float) * (kPerChannel ? kKeyDim : kChunk)>(buffers.decay[chunk % 2],
+    fetch<sizeof(float) * (kPerChannel ? kKeyDim : kChunk)>(buffers.decay,
                                                             task.write_factors(plan, chunk).decay);
     rows.fetch_values(chunk, buffers.values[chunk % 2]);
   };
@@ -52,17 +51,16 @@ __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_consta
   finish_fetching();
   for (int chunk = 0; chunk < task.chunks; ++chunk) {
     Tile& values = buffers.values[chunk % 2][tile::warp_id() / kBlocks];
-    const float* decay = buffers.decay[chunk % 2];
     const WriteFactors& write = task.write_factors(plan, chunk);
     fetch<sizeof(write.update)>(buffers.update, write.update);
     fetch<sizeof(write.attention)>(&buffers.attention, &write.attention);
-    state.read(buffers.read, decay, values);
+    state.read(buffers.read, buffers.decay, values);
     finish_fetching();
     if (chunk + 1 < task.chunks) fetch_first_half(chunk + 1);
     rows.fetch_gates(chunk);
-    state.write(buffers.update, buffers.attention, decay, values);
+    state.write(buffers.update, buffers.attention, values);
     finish_fetching();
-    rows.store_output(chunk, buffers.values[chunk % 2]);
+    rows.store_output(chunk, buffers.values[chunk % 2], WholeHead{});
   }
   state.store(plan.call.rule, task);
 }
@@ -78,10 +76,11 @@ static_assert(sizeof(Buffers) <= 99 * 1024);
 
 }  // namespace
 
-void load_portable_scan() { load_kernels(sizeof(Buffers), Instance{}); }
+void load_portable_scan() { load_instances(sizeof(Buffers), Instance{}); }
 
-void launch_portable_scan(const Plan& plan, void* stream) {
-  launch_kernel(plan, {ScanTask::grid(plan), kThreads, sizeof(Buffers)}, stream, Instance{});
+void launch_portable_scan(const Step& step, const Gpu& gpu, const Plan& plan) {
+  launch_instance(step, gpu, plan, {ScanTask::blocks(plan, kMaxSlabs), kThreads, sizeof(Buffers)},
+                  Instance{});
 }
 
 }  // namespace attnkit::cuda::chunked

@@ -16,17 +16,18 @@ struct ScanTask {
   const ReadFactors* read = nullptr;
   const WriteFactors* write = nullptr;
 
-  __device__ explicit ScanTask(const Plan& plan) {
+  __device__ ScanTask(const Plan& plan, int slabs) {
     const DeltaRuleCall& rule = plan.call.rule;
-    const int parts = parts_of_head(plan);
+    const int parts = parts_of_head(plan, slabs);
     const int pair = static_cast<int>(blockIdx.x) / parts;
     const int index = pair / rule.value_heads;
     sequence = rule.sequences.at(index);
     head = pair % rule.value_heads;
-    first_value = static_cast<int>(blockIdx.x) % parts * plan.slabs * kSlab;
+    first_value = static_cast<int>(blockIdx.x) % parts * slabs * kSlab;
     chunks = is_chunked(sequence) ? ceil_div(sequence.length, kChunk) : 0;
     const std::int64_t first_chunk = plan.first_chunk(index);
-    read = plan.read + first_chunk * plan.read_heads + head / plan.value_heads_per_read();
+    read =
+        plan.read + first_chunk * plan.read_heads + (rule.per_channel ? head : head / plan.group);
     write = plan.write + first_chunk * rule.value_heads + head;
   }
 
@@ -37,11 +38,12 @@ struct ScanTask {
     return write[std::int64_t{chunk} * plan.call.rule.value_heads];
   }
 
-  __host__ __device__ static int parts_of_head(const Plan& plan) {
-    return ceil_div(plan.call.rule.value_dim, plan.slabs * kSlab);
+  __host__ __device__ static int parts_of_head(const Plan& plan, int slabs) {
+    return ceil_div(plan.call.rule.value_dim, slabs * kSlab);
   }
-  static dim3 grid(const Plan& plan) {
-    return plan.call.rule.sequences.count * plan.call.rule.value_heads * parts_of_head(plan);
+  static std::int64_t blocks(const Plan& plan, int slabs) {
+    return std::int64_t{plan.call.rule.sequences.count} * plan.call.rule.value_heads *
+           parts_of_head(plan, slabs);
   }
 };
 
@@ -62,34 +64,36 @@ class CarriedState {
   /// Forms R, and starts S Q^T.
   __device__ __forceinline__ void read(const ReadFactors& factors, const float* decay,
                                        const Tile& values) {
+    // Shared memory is slow to answer while the products read it, so these loads go first.
+    Strip<Fragment> own_values;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      own_values.blocks[block] = tile::load_transposed(values, block, warp_ % kBlocks);
+      if constexpr (!kPerChannel)
+        token_decay_.blocks[block] = tile::column_factors(decay + block * kBlockSize);
+    }
+    decay_state(decay);
     Strip<Block> predicted;
-    Engine::fence(rounded_[0], rounded_[1]);
+    Engine::fence(rounded_[0], rounded_[1], state_[0], state_[1]);
     Engine::template multiply<T>(predicted, rounded_[0], factors.keys[0], false);
     Engine::template multiply<T>(predicted, rounded_[1], factors.keys[1], true);
     Engine::commit();
     Engine::template multiply<T>(output_, rounded_[0], factors.queries[0], false);
     Engine::template multiply<T>(output_, rounded_[1], factors.queries[1], true);
     Engine::commit();
-
-    Strip<Fragment> own_values;
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      own_values.blocks[block] = tile::load_transposed(values, block, warp_ % kBlocks);
-    }
     Engine::template wait<1>(predicted);
-    decay_state(decay);  // any earlier, and ptxas waits for both products first
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      residual_.blocks[block] = tile::pack<T>(
-          tile::elementwise([](float value, float guess) { return value - guess; },
-                            tile::unpack<T>(own_values.blocks[block]),
-                            decayed_to_tokens(predicted.blocks[block], decay, block)));
+      residual_.blocks[block] =
+          tile::pack<T>(tile::elementwise([](float value, float guess) { return value - guess; },
+                                          tile::unpack<T>(own_values.blocks[block]),
+                                          decayed_to_tokens(predicted.blocks[block], block)));
     }
   }
 
   /// Updates the state, and replaces the warp's channels of `values` by the chunk's output.
   __device__ __forceinline__ void write(const Tile (&update)[kKeyTiles], const Tile& attention,
-                                        const float* decay, Tile& values) {
+                                        Tile& values) {
     Engine::fence(residual_, state_[0], state_[1]);
     Engine::template multiply<T>(state_[0], residual_, update[0], true);
     Engine::template multiply<T>(state_[1], residual_, update[1], true);
@@ -98,7 +102,7 @@ class CarriedState {
       Engine::template wait<1>(output_);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        output_.blocks[block] = decayed_to_tokens(output_.blocks[block], decay, block);
+        output_.blocks[block] = decayed_to_tokens(output_.blocks[block], block);
       }
       Engine::fence(output_);
     }
@@ -178,9 +182,8 @@ class CarriedState {
     }
   }
 
-  __device__ __forceinline__ static Block decayed_to_tokens(const Block& x, const float* decay,
-                                                            int block) {
-    return kPerChannel ? x : x * tile::column_factors(decay + block * kBlockSize);
+  __device__ __forceinline__ Block decayed_to_tokens(const Block& x, int block) const {
+    return kPerChannel ? x : x * token_decay_.blocks[block];
   }
 
   int warp_;
@@ -188,6 +191,7 @@ class CarriedState {
   Strip<Fragment> rounded_[kKeyTiles];
   Strip<Fragment> residual_;
   Strip<Block> output_;
+  Strip<Block> token_decay_;  // only for a head decay
 };
 
 }  // namespace attnkit::cuda::chunked

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that bypass registers.
+// Copies from global to shared memory that bypass registers, and the store that goes back.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -54,6 +54,15 @@ __device__ __forceinline__ void copy_box(void* to, const void* map, int4 corner,
 /// Starts fetching the line that holds `address` into L2.
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+/// A predicated store. The compiler would branch instead, and not overlap the work around it.
+__device__ __forceinline__ void store_if(bool wanted, void* to, const uint4& value) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}"
+      :
+      : "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
+        "r"(static_cast<int>(wanted)));
 }
 
 }  // namespace attnkit::cuda::ptx

@@ -28,7 +28,14 @@ __device__ __forceinline__ void ldmatrix_trans(std::uint32_t (&r)[4], const void
                : "memory");
 }
 
-/// Needs sm_90.
+/// These two need sm_90.
+__device__ __forceinline__ void stmatrix(void* row, const std::uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
 __device__ __forceinline__ void stmatrix_trans(void* row, std::uint32_t r0, std::uint32_t r1,
                                                std::uint32_t r2, std::uint32_t r3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"

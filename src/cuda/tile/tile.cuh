@@ -19,7 +19,7 @@ struct Tile {
   uint4 pieces[kTileSize * kRowPieces];
 
   __host__ __device__ static constexpr int index(int row, int piece) {
-    return row * kRowPieces + (piece ^ (row % kRowPieces));
+    return row * kRowPieces + (piece ^ (row & (kRowPieces - 1)));
   }
   __device__ uint4& piece(int row, int piece) { return pieces[index(row, piece)]; }
   __device__ const uint4& piece(int row, int piece) const { return pieces[index(row, piece)]; }
@@ -28,7 +28,9 @@ struct Tile {
 __device__ __forceinline__ int lane_id() { return static_cast<int>(threadIdx.x % 32); }
 /// The shuffle tells the compiler that branches on it do not diverge, so a whole warp must call it.
 __device__ __forceinline__ int warp_id() {
-  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / 32), 0);
+  const int warp = __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / 32), 0);
+  __builtin_assume(warp >= 0 && warp < 32);
+  return warp;
 }
 
 /// A lane holds four pairs of a 16x16 block, each a value and its right-hand neighbour.
@@ -118,12 +120,22 @@ __device__ __forceinline__ Fragment load_transposed(const Tile& tile, int row, i
   return x;
 }
 
-__device__ __forceinline__ void store(Tile& tile, int row, int column, const Fragment& x) {
+/// `store` for GPUs without stmatrix.
+__device__ __forceinline__ void store_pairs(Tile& tile, int row, int column, const Fragment& x) {
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
     uint4& piece = tile.piece(row * kBlockSize + pair_row(pair), 2 * column + pair / 2);
     reinterpret_cast<std::uint32_t*>(&piece)[lane_id() % 4] = x.pairs[pair];
   }
+}
+
+__device__ __forceinline__ void store(Tile& tile, int row, int column, const Fragment& x) {
+#if __CUDA_ARCH__ >= 900
+  ptx::stmatrix(&tile.piece(row * kBlockSize + lane_id() % 16, 2 * column + lane_id() / 16),
+                x.pairs);
+#else
+  store_pairs(tile, row, column, x);
+#endif
 }
 
 /// c += a * b^T.
@@ -159,9 +171,9 @@ struct WarpEngine {
   /// Makes the tile's block the transpose of `x`.
   __device__ __forceinline__ static void store_transposed(Tile& tile, int row, int column,
                                                           const Fragment& x) {
-    store(tile, row, column,
-          {{ptx::movmatrix_trans(x.pairs[0]), ptx::movmatrix_trans(x.pairs[2]),
-            ptx::movmatrix_trans(x.pairs[1]), ptx::movmatrix_trans(x.pairs[3])}});
+    store_pairs(tile, row, column,
+                {{ptx::movmatrix_trans(x.pairs[0]), ptx::movmatrix_trans(x.pairs[2]),
+                  ptx::movmatrix_trans(x.pairs[1]), ptx::movmatrix_trans(x.pairs[3])}});
   }
 };
 
