@@ -20,4 +20,7 @@ void multiply_with_warpgroup(const ProductArgs& args);
 /// round's last four floats are zero-filled instead.
 void copy_through_barrier(const float* from, float* to, int rounds);
 
+/// Reverses 256 floats: two blocks each send their half to the other's shared memory.
+void reverse_through_cluster(float* values);
+
 }  // namespace attnkit::cuda::testing

@@ -100,5 +100,14 @@ TEST_F(Primitives, BarrierWaitsForBothKindsOfCopyInEveryPhase) {
   EXPECT_EQ(download(copy, values.size()), values);
 }
 
+TEST_F(Primitives, BlocksOfAClusterReceiveWhatTheOtherSends) {
+  if (!on_hopper()) GTEST_SKIP() << "clusters need Hopper";
+  std::vector<float> values(256);
+  std::iota(values.begin(), values.end(), 1.0F);
+  float* on_gpu = upload(values);
+  reverse_through_cluster(on_gpu);
+  EXPECT_EQ(download(on_gpu, values.size()), std::vector(values.rbegin(), values.rend()));
+}
+
 }  // namespace
 }  // namespace attnkit::cuda::testing
