@@ -1,14 +1,14 @@
 // attnkit._core: the C++ interface as it is, on raw addresses. Arrays, streams and locks are the
 // Python package's business. Types and devices travel as their names.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <exception>
-#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -77,22 +77,11 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("address",
                    [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.data()); })
       .def_prop_ro("dtype", [](const Tensor& self) { return to_string(self.dtype()); })
-      .def_prop_ro(
-          "shape",
-          [](const Tensor& self) { return Sizes(self.shape().begin(), self.shape().end()); })
-      .def("select", &Tensor::select);
+      .def_prop_ro("shape", [](const Tensor& self) {
+        return Sizes(self.shape().begin(), self.shape().end());
+      });
 
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("tensor", &Buffer::tensor);
-
-  // `table` holds the int32 offsets of the sequences, then their slots.
-  nb::class_<Batch>(module, "Batch")
-      .def("__init__", [](Batch* self, std::uintptr_t table, std::int64_t sequences,
-                          std::int64_t max_length, std::string_view device) {
-        const Tensor all(to_pointer(table), DType::kI32, {2 * sequences + 1}, parse_device(device));
-        new (self) Batch{.offsets = all.slice(0, 0, sequences + 1),
-                         .slots = all.slice(0, sequences + 1, sequences),
-                         .max_length = max_length};
-      });
 }
 
 void bind_context(nb::module_& module) {
@@ -115,15 +104,7 @@ void bind_context(nb::module_& module) {
       .def("copy", &Context::copy, WithoutGil());
 }
 
-std::map<std::string, Tensor> pools_of(const Layer& layer, const Cache& cache) {
-  std::map<std::string, Tensor> pools;
-  for (const PoolSpec& pool : layer.cache_spec({}).pools) pools[pool.name] = cache.pool(pool.name);
-  return pools;
-}
-
 void bind_layer(nb::module_& module) {
-  const nb::class_<Cache> cache(module, "Cache");
-
   nb::class_<Layer>(module, "Layer")
       .def_static("load",
                   [](Context& context, const nb::bytes& folder, int index, std::string_view dtype) {
@@ -136,15 +117,61 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("hidden_size", [](const Layer& self) { return self.info().hidden_size; })
       .def_prop_ro("dtype", [](const Layer& self) { return to_string(self.dtype()); })
       .def_prop_ro("device", [](const Layer& self) { return to_string(self.device()); })
+      .def_prop_ro("paged", [](const Layer& self) { return self.info().paging.has_value(); })
+      .def_prop_ro("conv_width", [](const Layer& self) {
+        return self.info().paging.value_or(Paging{}).conv_width;
+      });
+}
+
+void make_pool(SequencePool* self, Context& context, const Layer& layer, std::int64_t sequences,
+               std::int64_t tokens, std::optional<std::int64_t> page_size,
+               const std::optional<std::string>& kv_dtype, float k_scale, float v_scale) {
+  const nb::gil_scoped_release released;
+  CacheOptions cache{.k_scale = k_scale, .v_scale = v_scale};
+  cache.page_size = page_size.value_or(cache.page_size);
+  if (kv_dtype) cache.kv_dtype = parse_dtype(*kv_dtype);
+  new (self)
+      SequencePool(context, layer, {.sequences = sequences, .tokens = tokens, .cache = cache});
+}
+
+std::vector<std::string> pool_names(const SequencePool& pool) {
+  std::vector<std::string> names;
+  for (const PoolSpec& spec : pool.cache_spec().pools) names.push_back(spec.name);
+  return names;
+}
+
+void bind_pool(nb::module_& module) {
+  using Plan = SequencePool::Plan;
+  nb::class_<Plan>(module, "Plan").def_prop_ro("table", &Plan::table);
+
+  nb::class_<SequencePool>(module, "Pool")
+      .def("__init__", make_pool, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none(), nb::arg(), nb::arg())
+      .def_prop_ro("lengths", &SequencePool::lengths)
+      .def_prop_ro("names", pool_names)
+      .def_prop_ro("bytes", [](const SequencePool& self) { return self.cache_spec().bytes(); })
+      .def("workspace_bytes", &SequencePool::workspace_bytes)
+      .def("reset", &SequencePool::reset, WithoutGil())
+      .def("read", &SequencePool::read, WithoutGil())
       .def(
-          "new_cache",
-          [](const Layer& self, Context& context, std::int64_t slots) {
-            return Cache(context, self.cache_spec({.slots = slots}));
-          },
+          "forward",
+          [](SequencePool& self, Context& context, const Sizes& lengths, const Tensor& input,
+             const Tensor& output) { self.forward(context, lengths, input, output); },
           WithoutGil())
-      .def("pools", pools_of)
-      .def("workspace_bytes", &Layer::workspace_bytes)
-      .def("forward", &Layer::forward, WithoutGil());
+      .def("plan", [](const SequencePool& self, const Sizes& lengths,
+                      bool for_graph) { return self.plan(lengths, for_graph); })
+      .def("commit", &SequencePool::commit)
+      // It commits too, so that Ctrl-C cannot come between the state and the count of its tokens.
+      .def(
+          "run",
+          [](SequencePool& self, Context& context, const Plan& plan, std::uintptr_t table,
+             const Tensor& input, const Tensor& output, bool commit) {
+            const Tensor copy(to_pointer(table), DType::kI32, plan.table().shape(),
+                              context.device());
+            self.run(context, plan, copy, input, output);
+            if (commit) self.commit(plan);
+          },
+          WithoutGil());
 }
 
 }  // namespace
@@ -156,6 +183,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_tensors(module);
   attnkit::bind_context(module);
   attnkit::bind_layer(module);
+  attnkit::bind_pool(module);
   module.def("version", attnkit::version);
   module.def("usable_devices", attnkit::usable_devices, attnkit::WithoutGil());
   module.def(

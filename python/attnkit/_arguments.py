@@ -7,6 +7,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 INT32_MAX = 2**31 - 1
+_FLOAT32_LEAST = float(np.finfo(np.float32).tiny)
+_FLOAT32_MOST = float(np.finfo(np.float32).max)
+_FP8 = "float8_e4m3fn"
 
 # From the library's names to those that NumPy and torch share.
 FLOAT_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
@@ -20,12 +23,34 @@ def integer(name: str, value: object, least: int, most: int) -> int:
     return int(value)
 
 
-def float_name(name: str, dtype: Any) -> str:
-    """Spells a floating type, given by name or as a NumPy or torch type, like "bfloat16"."""
+def positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise ValueError(f"{name} must be a number, got {value!r}")
+    if not _FLOAT32_LEAST <= value <= _FLOAT32_MOST:
+        raise ValueError(f"{name} must be positive and in the range of float32, got {value}")
+    return float(value)
+
+
+def _type_name(dtype: Any) -> str:
     if isinstance(dtype, type):
         dtype = np.dtype(dtype)
     text = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-    text = FLOAT_NAMES.get(text, text)
+    return FLOAT_NAMES.get(text, text)
+
+
+def cache_type_name(name: str, dtype: Any) -> str:
+    """As `float_name`, and FP8 too."""
+    text = _type_name(dtype)
+    if text in ("f8", "fp8", _FP8):
+        return _FP8
+    if text not in FLOAT_NAMES.values():
+        raise ValueError(f"{name} must be {_FP8}, bfloat16, float16 or float32, got {text}")
+    return text
+
+
+def float_name(name: str, dtype: Any) -> str:
+    """Spells a floating type, given by name or as a NumPy or torch type, like "bfloat16"."""
+    text = _type_name(dtype)
     if text not in FLOAT_NAMES.values():
         raise ValueError(f"{name} must be bfloat16, float16, float32 or float64, got {text}")
     return text
@@ -39,6 +64,13 @@ def lengths_of(
         if sequences > 1:
             raise ValueError(f"lengths is required for a cache of {sequences} sequences")
         return (rows,)
+    result = length_list(lengths, sequences)
+    if sum(result) != rows:
+        raise ValueError(f"lengths must add up to the {rows} rows of x, got {sum(result)}")
+    return result
+
+
+def length_list(lengths: Iterable[SupportsIndex], sequences: int) -> tuple[int, ...]:
     if hasattr(lengths, "tolist"):
         lengths = lengths.tolist()
     try:
@@ -54,6 +86,6 @@ def lengths_of(
         )
     if (least := min(result)) < 0:
         raise ValueError(f"lengths[{result.index(least)}] must not be negative, got {least}")
-    if sum(result) != rows:
-        raise ValueError(f"lengths must add up to the {rows} rows of x, got {sum(result)}")
+    if (most := max(result)) > INT32_MAX:
+        raise ValueError(f"lengths[{result.index(most)}] must be at most {INT32_MAX}, got {most}")
     return result

@@ -1,24 +1,24 @@
 """The state that a layer keeps for each sequence."""
 
-import operator
 import threading
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnkit import _core
-from attnkit._arguments import INT32_MAX, integer
-from attnkit._batch import BatchTable
+from attnkit._arguments import INT32_MAX, cache_type_name, integer, length_list, positive
 from attnkit._devices import context_on, host_view
 
+_INT32_BYTES = 4
 
-class DeviceBatch(NamedTuple):
-    """A batch whose table is on the GPU, with the memory that holds it."""
+
+class DeviceTable(NamedTuple):
+    """A plan's table on the GPU, with the memory that holds it."""
 
     lengths: tuple[int, ...]
-    sequences: int  # those with new tokens
-    batch: _core.Batch
+    address: int
     memory: object
     stream: int = 0
 
@@ -26,82 +26,144 @@ class DeviceBatch(NamedTuple):
 class Cache:
     """One layer's state for a fixed number of sequences. Made by `Layer.new_cache`."""
 
-    def __init__(self, layer: _core.Layer, sequences: int, tokens: int) -> None:
-        sequences = integer("sequences", sequences, 1, INT32_MAX)
+    def __init__(
+        self,
+        layer: _core.Layer,
+        sequences: int,
+        tokens: int,
+        page_size: int | None,
+        kv_dtype: object,
+        scales: tuple[float, float],
+    ) -> None:
+        self._sequences = integer("sequences", sequences, 1, INT32_MAX)
         self._tokens = integer("tokens", tokens, 1, 2**63 - 1)
+        self._scales = (positive("k_scale", scales[0]), positive("v_scale", scales[1]))
+        if not layer.paged and (page_size, kv_dtype, self._scales) != (None, None, (1, 1)):
+            raise ValueError(
+                f"page_size, kv_dtype, k_scale and v_scale do not apply to a {layer.kind} layer, "
+                "which caches no keys and values"
+            )
         self._layer = layer
         context = context_on(layer.device)
-        self._native = layer.new_cache(context, sequences)
-        self._lengths = (0,) * sequences
+        self._pool = _core.Pool(
+            context,
+            layer,
+            self._sequences,
+            self._tokens,
+            None if page_size is None else integer("page_size", page_size, 1, INT32_MAX),
+            None if kv_dtype is None else cache_type_name("kv_dtype", kv_dtype),
+            *self._scales,
+        )
         self._lock = threading.Lock()
-        self._recent_plan: tuple[object, int] = (None, 0)
-        self._recent_batch: DeviceBatch | None = None
-        self._lasting_batches: dict[tuple[int, ...], DeviceBatch] = {}
+        self._recent_workspace: tuple[object, int] = (None, 0)
+        self._recent_table: DeviceTable | None = None
+        self._lasting_tables: dict[tuple[int, ...], DeviceTable] = {}
+        self._graph_entries = 0
         if layer.device.startswith("cuda"):
-            # Placed now, so that a decode step never uploads and can always be captured.
-            table = BatchTable((1,) * sequences)
-            memory = context.allocate_bytes(table.values.nbytes)
-            batch = table.upload(context, memory.tensor.address, layer.device)
-            decode = DeviceBatch(table.lengths, sequences, batch, memory)
-            self._lasting_batches[table.lengths] = decode
+            self._place_decode_table(context)
 
     @property
     def lengths(self) -> list[int]:
-        """How many tokens each sequence has had. CUDA graph replays are not counted."""
-        return list(self._lengths)
+        """How many tokens each sequence has had. CUDA graph replays count through `advance`."""
+        with self._lock:
+            return self._pool.lengths
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that the state takes. It never grows."""
+        return self._pool.bytes
 
     def reset(self, sequence: int | None = None) -> None:
         """Starts `sequence` afresh, or every sequence if it is left out."""
-        chosen = range(len(self._lengths)) if sequence is None else [self._index(sequence)]
+        chosen = range(self._sequences) if sequence is None else [self._index(sequence)]
         context = context_on(self._layer.device)
         with self._lock:
-            for pool in self._layer.pools(self._native).values():
-                shape = pool.shape[1:]
-                memory = np.zeros(shape, np.float64)  # large enough for any type
-                zeros = _core.Tensor(memory.ctypes.data, pool.dtype, shape, "cpu")
-                for index in chosen:
-                    context.copy(pool.select(0, index), zeros)
-            self._lengths = tuple(0 if i in chosen else n for i, n in enumerate(self._lengths))
+            for index in chosen:
+                self._pool.reset(context, index)
+
+    def advance(self, lengths: Iterable[SupportsIndex]) -> None:
+        """Readies the cache for one replay of a CUDA graph that captured a call with `lengths`.
+
+        It counts the tokens and gives them pages, so each replay of a paged layer needs it.
+        """
+        new = length_list(lengths, self._sequences)
+        device = self._layer.device
+        if not device.startswith("cuda"):
+            raise ValueError(f"advance is for CUDA graphs, but the layer is on {device}")
+        with self._lock:
+            plan = self._pool.plan(new, True)
+            if self._layer.paged:
+                self._write_table(context_on(device), self._graph_table(plan), plan)
+            self._pool.commit(plan)
 
     def state(self, sequence: int) -> dict[str, NDArray[np.float32]]:
         """A float32 copy of one sequence's state.
 
-        "recurrent" is [value_heads, value_dim, key_dim]. "conv" is [width - 1, channels]: the
-        latest inputs of the convolution, oldest first, with the channels of q, then k, then v.
+        "conv" is [width - 1, channels]: the latest inputs of the convolution, oldest first, with
+        the channels of q (not in Inkling), then k, then v. KDA and GDN have "recurrent",
+        [value_heads, value_dim, key_dim]. Inkling has "keys" and "values", [tokens, kv_heads, dim]:
+        those that later tokens will see.
         """
         index = self._index(sequence)
         context = context_on(self._layer.device)
         state = {}
         with self._lock:
-            for name, pool in self._layer.pools(self._native).items():
-                state[name] = np.empty(pool.shape[1:], np.float32)
-                context.copy(host_view(state[name]), pool.select(0, index))
+            for name in self._pool.names:
+                held = self._pool.read(context, name, index)
+                state[name] = np.empty(held.tensor.shape, np.float32)
+                context.copy(host_view(state[name]), held.tensor)
         if "conv_q" in state:
             state["conv"] = np.concatenate([state.pop(f"conv_{part}") for part in "qkv"], axis=1)
+        if "kv" in state:
+            keys, values = np.split(state.pop("kv"), 2, axis=2)
+            state |= {"keys": keys * self._scales[0], "values": values * self._scales[1]}
+        if self._layer.paged and "conv" in state:
+            state["conv"] = self._joined_history(state["conv"])
         return state
 
     def __repr__(self) -> str:
-        return f"<attnkit.Cache sequences={len(self._lengths)} tokens={self._tokens}>"
+        return f"<attnkit.Cache sequences={self._sequences} tokens={self._tokens}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Cache cannot be copied or pickled")
 
     def _index(self, sequence: int) -> int:
-        return integer("sequence", sequence, 0, len(self._lengths) - 1)
+        return integer("sequence", sequence, 0, self._sequences - 1)
 
-    def _workspace_bytes(self, context: _core.Context, tokens: int, sequences: int) -> int:
+    def _joined_history(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """From [positions, kv_heads, k and v], with zeros for positions before the first."""
+        positions, heads, width = rows.shape
+        joined = np.concatenate(np.split(rows, 2, axis=2), axis=1).reshape(positions, heads * width)
+        return np.pad(joined, ((self._layer.conv_width - 1 - positions, 0), (0, 0)))
+
+    def _workspace_bytes(self, context: _core.Context, tokens: int) -> int:
         """Remembers the latest answer, because asking takes longer than a decode step on a GPU."""
-        question = (context, tokens, sequences)
-        if self._recent_plan[0] != question:
-            self._recent_plan = (question, self._layer.workspace_bytes(*question))
-        return self._recent_plan[1]
+        question = (context, tokens)
+        if self._recent_workspace[0] != question:
+            self._recent_workspace = (question, self._pool.workspace_bytes(*question))
+        return self._recent_workspace[1]
 
-    def _lengths_after(self, new: tuple[int, ...]) -> tuple[int, ...]:
-        after = tuple(map(operator.add, self._lengths, new))
-        if (longest := max(after)) > self._tokens:
-            i = after.index(longest)
+    def _place_decode_table(self, context: _core.Context) -> None:
+        """Done at once, because nothing can be allocated or uploaded during a capture."""
+        lengths = (1,) * self._sequences
+        plan = self._pool.plan(lengths, True)
+        # Longer steps of a layer with a window span more pages.
+        self._graph_entries = plan.table.shape[0] * (2 if self._layer.paged else 1)
+        memory = context.allocate_bytes(self._graph_entries * _INT32_BYTES)
+        table = self._lasting_tables[lengths] = DeviceTable(lengths, memory.tensor.address, memory)
+        # A paged layer's stays zero, which is an empty batch, until `advance` writes it.
+        if not self._layer.paged:
+            self._write_table(context, table, plan)
+
+    def _graph_table(self, plan: _core.Plan) -> DeviceTable:
+        """The one table that all graphs of a paged layer's cache read."""
+        if plan.table.shape[0] > self._graph_entries:
             raise ValueError(
-                f"sequence {i} has {self._lengths[i]} tokens and cannot take {new[i]} more: "
-                f"the cache was made with tokens={self._tokens}"
+                "these lengths are too long for a CUDA graph of a layer with a window; "
+                "keep each well within the window, or make an ordinary call"
             )
-        return after
+        return self._lasting_tables[(1,) * self._sequences]
+
+    def _write_table(self, context: _core.Context, table: DeviceTable, plan: _core.Plan) -> None:
+        target = _core.Tensor(table.address, "int32", plan.table.shape, self._layer.device)
+        context.copy(target, plan.table)

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnkit import _core
-from attnkit._batch import BatchTable
 from attnkit._cache import Cache
 from attnkit._devices import context_on, host_view
 
@@ -39,24 +38,22 @@ def forward(cache: Cache, lengths: tuple[int, ...], x: _core.Tensor, y: _core.Te
     layer = cache._layer
     device, dtype, shape = layer.device, layer.dtype, x.shape
     context = context_on(device)
-    table = BatchTable(lengths)
     staged = x.dtype != dtype or device.startswith("cuda")
     staged_bytes = shape[0] * shape[1] * _ELEMENT_BYTES[dtype] if staged else 0
-    workspace_bytes = cache._workspace_bytes(context, shape[0], table.sequences)
+    workspace_bytes = cache._workspace_bytes(context, shape[0])
 
-    sizes = (workspace_bytes, table.values.nbytes, staged_bytes, staged_bytes)
+    sizes = (workspace_bytes, staged_bytes, staged_bytes)
     aligned = [size + -size % _ALIGNMENT for size in sizes]
     scratch = _scratch.take(context, device, sum(aligned))
-    workspace_at, table_at, x_at, y_at, _ = accumulate(aligned, initial=scratch.tensor.address)
+    workspace_at, x_at, y_at, _ = accumulate(aligned, initial=scratch.tensor.address)
 
     context.use_workspace(workspace_at, workspace_bytes)
-    batch = table.upload(context, table_at, device)
     if not staged:
-        layer.forward(context, batch, x, cache._native, y)
+        cache._pool.forward(context, lengths, x, y)
         return
     staged_x, staged_y = (_core.Tensor(at, dtype, shape, device) for at in (x_at, y_at))
     context.copy(staged_x, x)
-    layer.forward(context, batch, staged_x, cache._native, staged_y)
+    cache._pool.forward(context, lengths, staged_x, staged_y)
     context.copy(y, staged_y)
 
 

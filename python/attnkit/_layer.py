@@ -62,7 +62,7 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        """Either "kda" (Kimi Delta Attention) or "gdn" (Gated DeltaNet)."""
+        """One of "kda" (Kimi Delta Attention), "gdn" (Gated DeltaNet) and "inkling"."""
         return self._native.kind
 
     @property
@@ -80,9 +80,27 @@ class Layer:
         """Where the layer runs: "cuda:N", "cpu" or "reference"."""
         return self._native.device
 
-    def new_cache(self, *, sequences: int = 1, tokens: int) -> Cache:
-        """Empty state for `sequences` sequences of at most `tokens` tokens each."""
-        return Cache(self._native, sequences, tokens)
+    def new_cache(
+        self,
+        *,
+        sequences: int = 1,
+        tokens: int,
+        page_size: int | None = None,
+        kv_dtype: DTypeLike | torch.dtype | None = None,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
+    ) -> Cache:
+        """Empty state for `sequences` sequences of at most `tokens` tokens each.
+
+        The other arguments are for layers that cache keys and values.
+
+        Args:
+            page_size: tokens in a page; by default 64.
+            kv_dtype: the layer's type by default, or "float8_e4m3fn", or a 16-bit type under a
+                float32 layer.
+            k_scale, v_scale: an FP8 cache holds value / scale, saturated to 448.
+        """
+        return Cache(self._native, sequences, tokens, page_size, kv_dtype, (k_scale, v_scale))
 
     @overload
     def __call__(
@@ -108,22 +126,13 @@ class Layer:
             ValueError: for bad input. The cache is then unchanged.
         """
         self._check(x, cache)
-        new = lengths_of(lengths, len(cache._lengths), x.shape[0])
+        new = lengths_of(lengths, cache._sequences, x.shape[0])
         with cache._lock:
-            before = cache._lengths
-            # Counted first, because Ctrl-C is only raised once the state has moved on.
-            cache._lengths = cache._lengths_after(new)
-            try:
-                if isinstance(x, np.ndarray):
-                    return _host.forward_numpy(cache, new, x)
-                from attnkit import _torch
+            if isinstance(x, np.ndarray):
+                return _host.forward_numpy(cache, new, x)
+            from attnkit import _torch
 
-                if _torch.is_captured(x):
-                    cache._lengths = before
-                return _torch.forward(cache, new, x)
-            except Exception:
-                cache._lengths = before
-                raise
+            return _torch.forward(cache, new, x)
 
     def __repr__(self) -> str:
         return (

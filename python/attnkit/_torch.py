@@ -1,10 +1,11 @@
 """Runs a layer on torch tensors. Imported on the first call that passes one."""
 
+import ctypes
+
 import torch
 
 from attnkit import _core, _host
-from attnkit._batch import BatchTable
-from attnkit._cache import Cache, DeviceBatch
+from attnkit._cache import Cache, DeviceTable
 from attnkit._devices import context_on, current_stream
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
@@ -29,41 +30,55 @@ def forward(cache: Cache, lengths: tuple[int, ...], x: torch.Tensor) -> torch.Te
 
     if on_gpu:
         context = context_on(device)
-        placed = _batch_on_gpu(cache, lengths, device)
+        captured = torch.cuda.is_current_stream_capturing()
+        plan = cache._pool.plan(lengths, captured)
+        find_table = _paged_table if layer.paged else _slot_table
+        table = find_table(cache, lengths, plan, captured)
         # torch's allocator reuses memory in stream order, so it may go back right after the launch.
-        size = cache._workspace_bytes(context, y.shape[0], placed.sequences)
+        size = cache._workspace_bytes(context, y.shape[0])
         workspace = y.new_empty(size, dtype=torch.uint8)
         context.use_workspace(workspace.data_ptr(), size)
-        layer.forward(context, placed.batch, x_view, cache._native, y_view)
+        cache._pool.run(context, plan, table.address, x_view, y_view, not captured)
     else:
         _host.forward(cache, lengths, x_view, y_view)
     return y if rows is x else y.to(x.device, x.dtype)
 
 
-def is_captured(x: torch.Tensor) -> bool:
-    """Whether work on `x` is being recorded in a CUDA graph instead of run."""
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+def _upload(plan: _core.Plan, lengths: tuple[int, ...], device: str) -> DeviceTable:
+    """Copies the plan's table in the order of the current stream, without waiting for the GPU."""
+    pinned = torch.empty(plan.table.shape, dtype=torch.int32, device="cpu", pin_memory=True)
+    ctypes.memmove(pinned.data_ptr(), plan.table.address, pinned.nbytes)
+    memory = pinned.to(device, non_blocking=True)
+    return DeviceTable(lengths, memory.data_ptr(), memory, current_stream(device))
 
 
-def _batch_on_gpu(cache: Cache, lengths: tuple[int, ...], device: str) -> DeviceBatch:
-    """Finds or uploads the table for `lengths`, without waiting for the GPU."""
-    if (lasting := cache._lasting_batches.get(lengths)) is not None:
+def _paged_table(
+    cache: Cache, lengths: tuple[int, ...], plan: _core.Plan, captured: bool
+) -> DeviceTable:
+    """Each call has another table. A graph reads the one that `Cache.advance` writes."""
+    if captured:
+        return cache._graph_table(plan)
+    return _upload(plan, lengths, cache._layer.device)
+
+
+def _slot_table(
+    cache: Cache, lengths: tuple[int, ...], plan: _core.Plan, captured: bool
+) -> DeviceTable:
+    """The table depends only on the lengths, so it can be used again."""
+    if (lasting := cache._lasting_tables.get(lengths)) is not None:
         return lasting
-    recent = cache._recent_batch
+    recent = cache._recent_table
     repeats = recent is not None and recent.lengths == lengths
-    if torch.cuda.is_current_stream_capturing():
+    if captured:
         if recent is None or not repeats:
             raise ValueError(
                 f"lengths={list(lengths)} can only be captured in a CUDA graph right after an "
                 "ordinary call with the same lengths and cache"
             )
-        cache._lasting_batches[lengths] = recent  # the graph reads it on every replay
+        cache._lasting_tables[lengths] = recent  # the graph reads it on every replay
         return recent
     # A table is freed in the order of its own stream, so another stream needs another table.
-    stream = current_stream(device)
-    if recent is None or not repeats or recent.stream != stream:
-        table = BatchTable(lengths)
-        memory = torch.from_numpy(table.values).pin_memory().to(device, non_blocking=True)
-        batch = table.batch_at(memory.data_ptr(), device)
-        recent = cache._recent_batch = DeviceBatch(lengths, table.sequences, batch, memory, stream)
+    device = cache._layer.device
+    if recent is None or not repeats or recent.stream != current_stream(device):
+        recent = cache._recent_table = _upload(plan, lengths, device)
     return recent

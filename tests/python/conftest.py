@@ -51,6 +51,11 @@ def gdn(saved_model):
     return saved_model("qwen3_next")
 
 
+@pytest.fixture(params=["inkling_global", "inkling_local"])
+def inkling(request, saved_model):
+    return saved_model(request.param)
+
+
 @pytest.fixture
 def kda(saved_model):
     return saved_model("kimi_linear")

@@ -85,19 +85,52 @@ def glm5_next():
     return transformers.Glm5NextForConditionalGeneration(config)
 
 
-FAMILIES = {build.__name__: build for build in (qwen3_next, qwen3_5_text, kimi_linear, glm5_next)}
+def inkling(layer_types):
+    """Tests pass the window, the extent and the start of length scaling within a few tokens."""
+    config = transformers.InklingTextConfig(
+        **DECODER | {"num_attention_heads": 8, "num_key_value_heads": 1},
+        hidden_size=144,
+        layer_types=layer_types * 2,
+        mlp_layer_types=["dense"] * 4,
+        head_dim=128,
+        rel_extent=48,
+        log_scaling_n_floor=16,
+        log_scaling_alpha=0.125,  # exact in float32
+        swa_num_attention_heads=6,
+        swa_num_key_value_heads=2,
+        swa_head_dim=64,
+        sliding_window_size=13,
+    )
+    return transformers.InklingForCausalLM(config)
 
 
-def delta_rule_modules(model):
-    """The KDA and GDN modules, by layer index."""
-    return {m.layer_idx: m for m in model.modules() if hasattr(m, "conv_kernel_size")}
+def inkling_global():
+    return inkling(["hybrid_sliding", "hybrid"])
+
+
+def inkling_local():
+    return inkling(["hybrid", "hybrid_sliding"])
+
+
+BUILDERS = (qwen3_next, qwen3_5_text, kimi_linear, glm5_next, inkling_global, inkling_local)
+FAMILIES = {build.__name__: build for build in BUILDERS}
+
+
+def supported_modules(model):
+    """The KDA, GDN and Inkling modules, by layer index."""
+    return {
+        m.layer_idx: m
+        for m in model.modules()
+        if hasattr(m, "layer_idx")
+        and any(hasattr(m, it) for it in ("A_log", "forget_gate", "r_proj"))
+    }
 
 
 def seeded(build):
-    """A bfloat16 model in which every delta-rule weight matters, and memory is long and short."""
+    """A bfloat16 model in which every attention weight matters, and memory is long and short."""
     torch.manual_seed(0)
     model = build().eval().requires_grad_(False)
-    for module in delta_rule_modules(model).values():
+    for module in supported_modules(model).values():
         for name, weight in module.named_parameters():
             if name.endswith("A_log"):
                 weight.uniform_(math.log(0.5), math.log(8))
@@ -105,6 +138,8 @@ def seeded(build):
                 weight.uniform_(-7, -1)
             elif name.endswith("norm.weight"):
                 weight.uniform_(0.5, 1.5)
+            elif name == "rel_logits_proj.proj":
+                weight.normal_(std=weight.shape[0] ** -0.5)
             else:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
     return model.bfloat16()
@@ -121,7 +156,7 @@ class Saved:
         self.folder = folder
         self.config = model.config.get_text_config()
         self.hidden_size = self.config.hidden_size
-        self._module = delta_rule_modules(model)[self.index]
+        self._module = supported_modules(model)[self.index]
         self._expected = {}
 
     def load(self, device, dtype="float32"):
@@ -146,9 +181,9 @@ def for_layer(layer, x):
     return x.to(device, getattr(torch, layer.dtype))
 
 
-def run_in_chunks(layer, x, chunks):
+def run_in_chunks(layer, x, chunks, **cache_options):
     """Feeds one sequence in calls of these lengths, repeated. Returns the output and the state."""
-    cache = layer.new_cache(sequences=1, tokens=len(x))
+    cache = layer.new_cache(sequences=1, tokens=len(x), **cache_options)
     outputs = []
     while (done := cache.lengths[0]) < len(x):
         outputs.append(layer(x[done : done + chunks[len(outputs) % len(chunks)]], cache))

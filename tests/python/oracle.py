@@ -29,11 +29,31 @@ class Expected(NamedTuple):
 
 
 def run_module(module, config, x):
-    """One sequence, [tokens, hidden], through a delta-rule module from a zero state."""
-    module = copy.deepcopy(module).double()
-    cache = DynamicCache(config=config)
+    """One sequence, [tokens, hidden], through a module from a zero state."""
+    run = run_inkling if hasattr(module, "r_proj") else run_delta_rule
     with torch.no_grad(), StayInFloat64():
-        output = module(hidden_states=torch.as_tensor(x).double()[None], cache_params=cache)
+        x = torch.as_tensor(x).double()[None]
+        return run(copy.deepcopy(module).double(), x, DynamicCache(config=config))
+
+
+def run_inkling(module, x, cache):
+    positions = torch.arange(x.shape[1])
+    distance = positions[:, None] - positions
+    visible = (distance >= 0) & (distance < (module.sliding_window or len(positions)))
+    mask = torch.zeros(visible.shape, dtype=x.dtype).masked_fill(~visible, -torch.inf)
+    module.config._attn_implementation = "eager"
+    output, _ = module(x, mask[None, None], past_key_values=cache)
+    kept = cache.layers[module.layer_idx]
+    state = {
+        "conv": torch.cat([kept.conv_states[i][0] for i in (0, 1)]).T[1:].numpy(),
+        "keys": kept.keys[0].transpose(0, 1).numpy(),
+        "values": kept.values[0].transpose(0, 1).numpy(),
+    }
+    return Expected(output[0].numpy(), state)
+
+
+def run_delta_rule(module, x, cache):
+    output = module(hidden_states=x, cache_params=cache)
     kept = cache.layers[module.layer_idx]
     state = {
         "conv": kept.conv_states[0][0].T[1:].numpy(),  # transformers keeps one input too many
@@ -48,10 +68,14 @@ def to_float64(values):
     return values.astype(np.float64)
 
 
-def assert_close(actual, expected, dtype, what="output"):
+def relative_error(actual, expected):
     actual, expected = to_float64(actual), to_float64(expected)
     assert actual.shape == expected.shape
-    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_close(actual, expected, dtype, what="output"):
+    error = relative_error(actual, expected)
     assert error <= LIMITS[dtype], f"{what}: relative error {error:.2e} in {dtype}"
 
 

@@ -26,10 +26,12 @@ def test_a_cuda_tensor_comes_back_in_its_own_type_and_place(gdn, layer_device):
     assert_close(y, gdn.expected(TOKENS).output, "bfloat16")
 
 
-def test_calls_queue_on_the_current_stream_without_waiting(kda):
-    layer = kda.load("cuda", "bfloat16")
+@pytest.mark.parametrize("family", ["kimi_linear", "inkling_local"])
+def test_calls_queue_on_the_current_stream_without_waiting(saved_model, family):
+    model = saved_model(family)
+    layer = model.load("cuda", "bfloat16")
     cache = layer.new_cache(tokens=TOKENS)
-    source = for_layer(layer, kda.input(TOKENS))
+    source = for_layer(layer, model.input(TOKENS))
 
     def feed(x):
         x.fill_(torch.nan)  # what a call on any other stream would read
@@ -46,7 +48,7 @@ def test_calls_queue_on_the_current_stream_without_waiting(kda):
         outputs = feed(x)
         assert not stream.query()
         state = cache.state(0)  # waits for the stream
-        assert_sequence(torch.cat(outputs), state, kda.expected(TOKENS), "bfloat16")
+        assert_sequence(torch.cat(outputs), state, model.expected(TOKENS), "bfloat16")
 
 
 @pytest.mark.parametrize("lengths", [[1, 1], [1, 0], [5, 2]])
@@ -72,12 +74,43 @@ def test_a_step_in_a_cuda_graph(model, dtype, lengths):
     for step in range(steps):
         pieces = zip(inputs, lengths, strict=True)
         x.copy_(torch.cat([rows[step * n : (step + 1) * n] for rows, n in pieces]))
+        cache.advance(lengths)
         graph.replay()
         outputs.append(y.clone().split(lengths))
     for i, n in enumerate(lengths):
         if n:
             output = torch.cat([pieces[i] for pieces in outputs])
             assert_sequence(output, cache.state(i), model.expected(n * steps, i), dtype)
+
+
+def test_a_paged_layer_decodes_in_a_graph_between_ordinary_calls(inkling):
+    tokens = 150
+    layer = inkling.load("cuda", "bfloat16")
+    cache = layer.new_cache(tokens=tokens, page_size=16)
+    source = for_layer(layer, inkling.input(tokens))
+    outputs = [layer(source[:30], cache)]
+    x = source[:1].clone()
+    graph = torch.cuda.CUDAGraph()
+    with capture(graph):
+        y = layer(x, cache)
+    for row in source[30:].split(1):
+        if cache.lengths[0] % 50 == 0:
+            outputs.append(layer(row, cache))
+            continue
+        x.copy_(row)
+        cache.advance([1])
+        graph.replay()
+        outputs.append(y.clone())
+    assert_sequence(torch.cat(outputs), cache.state(0), inkling.expected(tokens), "bfloat16")
+    with pytest.raises(ValueError, match="cannot take 1 more"):
+        cache.advance([1])
+
+
+def test_a_step_far_longer_than_the_window_cannot_be_captured(saved_model):
+    cache = saved_model("inkling_local").load("cuda").new_cache(tokens=1000)
+    with pytest.raises(ValueError, match="too long for a CUDA graph"):
+        cache.advance([1000])
+    assert cache.lengths == [0]
 
 
 def test_capturing_lengths_that_never_ran_is_refused(gdn):

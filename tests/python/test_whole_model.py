@@ -42,7 +42,7 @@ def traces(folder_and_tokens):
     folder, tokens = folder_and_tokens
     model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     config = model.config.get_text_config()
-    modules = models.delta_rule_modules(model)
+    modules = models.supported_modules(model)
     assert len(modules) == config.layer_types.count("linear_attention") > 0
     inputs = {}
 
