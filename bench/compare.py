@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Times attnkit and the installed peers on the same cases, and prints a Markdown table.
 
-fla           flash-linear-attention (pip install fla-core): every case, on a GPU
+fla           flash-linear-attention (pip install fla-core): GDN and KDA, on a GPU
+flex          torch's FlexAttention: Inkling's attention with its bias, on a GPU
+cudnn         cuDNN through torch: the same without the bias or a window, on a GPU
 transformers  its modules' own PyTorch code: whole layers, on any device
 ggml          the program built from ggml_delta_rule.cpp: one sequence's core, on the CPU
 """
@@ -21,7 +23,8 @@ from typing import Any
 from peers.cases import Case, Run
 from peers.processes import Results, time_ggml, time_torch_peer, warm_fla
 
-PEERS = ("fla", "transformers", "ggml")
+PEERS = ("fla", "flex", "cudnn", "transformers", "ggml")
+PARTS_OF_TORCH = ("flex", "cudnn")
 PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
 
 
@@ -58,7 +61,11 @@ def run_attnkit(args: argparse.Namespace, report: Path) -> int:
 
 def covers(peer: str, run: Run, case: Case) -> bool:
     if peer == "fla":
-        return run.on_gpu
+        return run.on_gpu and case.kind in ("gdn", "kda")
+    if peer in PARTS_OF_TORCH:
+        is_attention = case.kind == "inkling" and case.scope == "core" and case.kv_dtype == "bf16"
+        needs_window = case.local and case.phase != "decode"
+        return run.on_gpu and is_attention and (peer == "flex" or not needs_window)
     if peer == "transformers":
         return case.scope == "layer"
     is_one_prefill = case.phase == "prefill" and case.sequences == 1
@@ -70,7 +77,8 @@ def time_peer(peer: str, args: argparse.Namespace, report: Path) -> Results:
     cases = [case for case in run.cases if covers(peer, run, case)]
     if not cases:
         return
-    if not (args.ggml.is_file() if peer == "ggml" else importlib.util.find_spec(peer)):
+    package = "torch" if peer in PARTS_OF_TORCH else peer
+    if not (args.ggml.is_file() if peer == "ggml" else importlib.util.find_spec(package)):
         print(f"{peer}: not installed, so left out", file=sys.stderr)
     elif peer == "ggml":
         yield from time_ggml(args.ggml.resolve(), run, cases)

@@ -9,16 +9,28 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Case:
     name: str
-    kind: str  # "gdn" or "kda"
+    kind: str  # "gdn", "kda" or "inkling"
     scope: str  # "core", "mixer" or "layer"
     phase: str  # "prefill", "decode" or "verify"
     hidden: int
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
     conv_width: int
     lengths: list[int]
+
+    # GDN and KDA
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+
+    # Inkling
+    heads: int = 0
+    kv_heads: int = 0
+    dim: int = 0
+    profiles: int = 0
+    extent: int = 0  # of the bias, and on a local layer of the window too
+    local: bool = False
+    past: int = 0  # cached tokens in each sequence
+    kv_dtype: str = "bf16"
 
     @property
     def sequences(self) -> int:
@@ -33,7 +45,15 @@ class Case:
         return len(set(self.lengths)) > 1
 
     @property
+    def seen_past(self) -> int:
+        """The cached tokens that the first new one sees."""
+        return min(self.past, self.extent - 1) if self.local else self.past
+
+    @property
     def state_bytes(self) -> int:
+        if self.kind == "inkling":
+            keys = self.sequences * (self.seen_past + self.lengths[0])
+            return keys * self.kv_heads * 2 * self.dim * 2
         return 4 * self.sequences * self.value_heads * self.key_dim * self.value_dim
 
 

@@ -15,6 +15,11 @@ from peers.timing import Calls
 def configurations(run: Run, case: Case) -> Iterator[tuple[str, Calls]]:
     # transformers hands its work to FLA if it can import it, even on the CPU, where that fails.
     sys.modules["fla"] = None  # type: ignore[assignment]
+    if case.kind == "inkling":
+        from peers import transformers_inkling
+
+        yield from transformers_inkling.configurations(run, case)
+        return
     from transformers import DynamicCache
 
     config, module = _build(case)
