@@ -42,8 +42,8 @@ class TileTask {
     loop_.load_queries(tile, call_.q, call_.scale * call_.cache.k_scale);
     bias_.start(tile, first_position);
     softmax.clear(tile.rows());
-    PagedKeys keys(call_.cache, sequence, tile.kv_head, call_.dim);
-    loop_.attend(range, keys, CausalWindow{call_, first_position}, bias_, softmax);
+    loop_.attend(range, PagedKeys{call_.cache, sequence, tile.kv_head},
+                 CausalWindow{call_, first_position}, bias_, softmax);
   }
 
  private:
@@ -98,8 +98,13 @@ class PagedAttention {
     return static_cast<int>(std::clamp<std::int64_t>(even, cut_tokens_, shape_.tokens));
   }
 
+  KeyRange keys_of(const PagedSequence& sequence) const {
+    return {call_.first_key(sequence.past), sequence.context()};
+  }
+
   KeyRange blocks_of(const PagedSequence& sequence) const {
-    return {call_.first_key(sequence.past) / kBlockKeys, ceil_div(sequence.context(), kBlockKeys)};
+    const KeyRange keys = keys_of(sequence);
+    return {keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
   }
 
   void enqueue(int index, const PagedSequence& sequence) {
@@ -146,7 +151,7 @@ class PagedAttention {
   QueryTile tile_of(const Job& job, int index, int kv_head) const {
     const int done = index * tile_tokens_;
     return {job.sequence.begin + done, std::min(tile_tokens_, job.sequence.length - done), kv_head,
-            group_};
+            group_, /*whole=*/job.sequence.length <= cut_tokens_};
   }
 
   RunningSoftmax partial_of(const Job& job, int part, int kv_head) const {
@@ -168,8 +173,9 @@ class PagedAttention {
     const auto cut = [&](std::int64_t index) {
       return static_cast<int>(blocks.begin + blocks.size() * index / job.parts) * kBlockKeys;
     };
-    worker.attend(job.index, tile_of(job, 0, kv_head), job.sequence.past,
-                  {cut(part), cut(part + 1)}, partial_of(job, part, kv_head));
+    const KeyRange keys = keys_of(job.sequence).within({cut(part), cut(part + 1)});
+    worker.attend(job.index, tile_of(job, 0, kv_head), job.sequence.past, keys,
+                  partial_of(job, part, kv_head));
   }
 
   void merge_parts(const Job& job, int kv_head) const {

@@ -1,16 +1,14 @@
 // Softmax attention of a tile of queries that share one KV head, a block of keys at a time:
 //
-//   logits = queries * keys' + bias      weights = exp(logits - shift)      sums += weights *
-//   values
+//   logits = queries * keys' + bias    weights = exp(logits - shift)    sums += weights * values
 //
-// Rows are (token, head of the group) and keys lie along the lanes, so one token or many run the
-// same products, with no horizontal sums. A block is widened and transposed once for all rows.
-// Blocks start at multiples of kBlockKeys, and a row meets exactly the values that it sees, so its
-// bits do not depend on the rest of the tile. Three policies say what is attended:
+// Rows are (token, head of the group). For many rows, a block is widened and its keys transposed
+// once; a few rows read it where it lies. Blocks start at multiples of kBlockKeys, and a row meets
+// exactly the values that it sees, so its bits do not depend on the other rows of the tile. Three
+// policies say what is attended:
 //
-//   Keys        stage_keys(block, Matrix [dim][key]) and stage_values(block, Matrix [key][dim])
-//               fill the block's columns. Keys are padded to whole vectors with anything.
-//               announce(keys, Lookahead) adds the memory that holds some keys and their values.
+//   Keys        dtype(), and for_each(range, body), which calls body(index, key, value) with the
+//               addresses of each key in the range. A key that it leaves out reads as zero.
 //   Visibility  visible(token) is the range of keys that a token of the tile sees.
 //   Bias        add(block, logits) may add anything to the block's columns, rounded out to whole
 //               vectors. Minus infinity masks a key, whose value must then be finite.
@@ -22,7 +20,9 @@
 #endif
 
 #include <functional>
+#include <utility>
 
+#include "cpu/attention_direct-inl.hpp"
 #include "cpu/attention_product-inl.hpp"
 #include "cpu/attention_softmax-inl.hpp"
 
@@ -30,8 +30,11 @@ HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
 
 inline constexpr int kBlockKeys = 64;
+/// A panel of keys or values stays in L1 beside the rows that pass by.
+inline constexpr int kPanelChannels = 64;
 /// Enough rows to repay staging a block, and few enough to stay in L2.
 inline constexpr int kMaxTileRows = 256;
+inline constexpr int kMaxDirectRows = 16;
 
 struct KeyBlock {
   int origin;        // the key in column 0
@@ -52,11 +55,35 @@ struct QueryTile {
   int tokens;
   int kv_head;
   int group;
+  /// Whether its sequence is never cut into tiles. Only then may the number of rows choose the kind
+  /// of product, which decides the order of sums.
+  bool whole;
 
   int rows() const { return tokens * group; }
   /// Where a row of the tile lies in activations.
   Elements in(const Rows& activations, int row) const {
     return row_of(activations, first_token + row / group, kv_head * group + row % group);
+  }
+};
+
+/// The addresses of a block's keys and values.
+struct BlockRows {
+  std::array<const void*, kBlockKeys> keys;
+  std::array<const void*, kBlockKeys> values;
+  std::array<const void*, 2 * kBlockKeys> in_order;  // both, as they usually lie in memory
+  std::size_t found;
+
+  template <class Keys>
+  void locate(const Keys& source, KeyRange range, int origin) {
+    keys.fill(kZeroRow.data());
+    values.fill(kZeroRow.data());
+    std::size_t count = 0;
+    source.for_each(range.within({origin, origin + kBlockKeys}),
+                    [&](int index, const void* key, const void* value) {
+                      in_order[count++] = keys[index - origin] = key;
+                      in_order[count++] = values[index - origin] = value;
+                    });
+    found = count;
   }
 };
 
@@ -67,11 +94,11 @@ class AttentionLoop {
         padded_(round_up(shape.dim, kLanes)),
         queries_(skewed_matrix(arena, shape.rows(), padded_)),
         logits_(arena, shape.rows(), kBlockKeys),
-        keys_(skewed_matrix(arena, padded_, kBlockKeys)),
-        values_(skewed_matrix(arena, kBlockKeys, padded_)) {}
+        panel_(skewed_matrix(arena, kBlockKeys, kPanelChannels)) {}
 
   void load_queries(const QueryTile& tile, const Rows& q, float scale) {
     tile_ = tile;
+    direct_ = tile.whole && tile.rows() <= kMaxDirectRows && dim_ % (kMaxDirectWidth * kLanes) == 0;
     for (int row = 0; row < tile.rows(); ++row) {
       float* const query = queries_[row];
       load_row(tile.in(q, row), dim_, query, padded_);
@@ -81,36 +108,58 @@ class AttentionLoop {
     }
   }
 
-  /// Adds the keys in `range` to `softmax`. Keys in several segments take one call each.
+  /// Adds the keys in `range`, which must all be readable, to `softmax`. Keys in several segments
+  /// take one call each.
   template <class Keys, class Visibility, class Bias>
-  void attend(KeyRange range, Keys& keys, const Visibility& visibility, Bias& bias,
+  void attend(KeyRange range, const Keys& keys, const Visibility& visibility, const Bias& bias,
               const RunningSoftmax& softmax) {
-    keys.announce(range.within({0, range.begin - range.begin % kBlockKeys + kBlockKeys}), ahead_);
-    for (int origin = range.begin - range.begin % kBlockKeys; origin < range.end;
-         origin += kBlockKeys) {
-      const KeyRange in_block = range.within({origin, origin + kBlockKeys});
-      KeyBlock block{origin, {kBlockKeys, 0}};
-      for (int token = 0; token < tile_.tokens; ++token) {
-        const KeyRange seen = visibility.visible(token).within(in_block).relative_to(origin);
-        seen_[token] = seen.empty() ? KeyRange{} : seen;
-        if (seen.empty()) continue;
-        block.columns = {std::min(block.columns.begin, seen.begin),
-                         std::max(block.columns.end, seen.end)};
-      }
-      if (block.columns.empty()) continue;
+    dtype_ = keys.dtype();
+    int origin = range.begin - range.begin % kBlockKeys;
+    BlockRows* current = &located_[0];
+    BlockRows* next = &located_[1];
+    next->locate(keys, range, origin);
+    look_ahead(*next);
+    for (; origin < range.end; origin += kBlockKeys) {
       ahead_.flush();
-      keys.announce(range.within({origin + kBlockKeys, origin + 2 * kBlockKeys}), ahead_);
-      ahead_.spread_over(2 * steps_of_product(tile_.rows(), dim_, kBlockKeys));
-      keys.stage_keys(block, keys_);
-      score();
+      std::swap(current, next);
+      next->locate(keys, range, origin + kBlockKeys);
+      look_ahead(*next);
+      const KeyBlock block = see(range, origin, visibility);
+      if (block.columns.empty()) continue;
+      direct_ ? score_directly(*current) : score_staged(*current, block.columns);
       bias.add(block, logits_);
       weigh(softmax);
-      keys.stage_values(block, values_);
-      add_values(softmax.value_sums());
+      direct_ ? add_values_directly(*current, softmax.value_sums())
+              : add_values_staged(*current, block.columns, softmax.value_sums());
     }
   }
 
  private:
+  static_assert(kPanelChannels == kBlockKeys, "one panel serves keys and values");
+
+  void look_ahead(const BlockRows& rows) {
+    ahead_ = Lookahead({rows.in_order.data(), rows.found}, dim_ * static_cast<int>(size_of(dtype_)),
+                       2 * tile_.rows() * kBlockKeys * (padded_ / kLanes));
+  }
+
+  template <class Visibility>
+  KeyBlock see(KeyRange range, int origin, const Visibility& visibility) {
+    const KeyRange in_block = range.within({origin, origin + kBlockKeys});
+    KeyRange any{kBlockKeys, 0};
+    for (int token = 0; token < tile_.tokens; ++token) {
+      const KeyRange seen = visibility.visible(token).within(in_block).relative_to(origin);
+      seen_[token] = seen.empty() ? KeyRange{} : seen;
+      if (!seen.empty()) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
+    }
+    return {origin, any};
+  }
+
+  // Up to `channels` of each of these columns' rows, from `first` on.
+  RowList list(const std::array<const void*, kBlockKeys>& rows, KeyRange columns, int first,
+               int channels) const {
+    return {&rows[columns.begin], columns.size(), first, std::min(channels, dim_ - first), dtype_};
+  }
+
   // Calls `body(first row, rows, columns)` for each run of tokens with equal `columns_of(seen)`.
   template <class ColumnsOf, class Body>
   void for_each_run(const ColumnsOf& columns_of, const Body& body) const {
@@ -121,11 +170,25 @@ class AttentionLoop {
     }
   }
 
-  void score() {
-    for_each_run(std::mem_fn(&KeyRange::whole_vectors), [&](int row, int rows, KeyRange columns) {
-      multiply({corner(logits_, row, columns.begin), corner(queries_, row, 0),
-                corner(keys_, 0, columns.begin), rows, dim_, columns.size(), /*adds=*/false,
-                &ahead_});
+  void score_staged(const BlockRows& block, KeyRange all_columns) {
+    const KeyRange staged = all_columns.whole_vectors();
+    for (int first = 0; first < dim_; first += kPanelChannels) {
+      const RowList keys = list(block.keys, staged, first, kPanelChannels);
+      transpose_rows(keys, corner(panel_, 0, staged.begin));
+      for_each_run(std::mem_fn(&KeyRange::whole_vectors), [&](int row, int rows, KeyRange columns) {
+        multiply({corner(logits_, row, columns.begin), corner(queries_, row, first),
+                  corner(panel_, 0, columns.begin), rows, keys.dim, columns.size(),
+                  /*adds=*/first > 0, &ahead_});
+      });
+    }
+  }
+
+  void score_directly(const BlockRows& block) {
+    const auto whole_tiles = [](KeyRange seen) { return seen.rounded_out(kMaxDirectWidth); };
+    for_each_run(whole_tiles, [&](int row, int rows, KeyRange columns) {
+      multiply_directly<DirectScores>({corner(logits_, row, columns.begin),
+                                       corner(queries_, row, 0), rows,
+                                       list(block.keys, columns, 0, dim_), &ahead_});
     });
   }
 
@@ -135,11 +198,22 @@ class AttentionLoop {
     });
   }
 
-  void add_values(const Matrix& sums) {
+  void add_values_staged(const BlockRows& block, KeyRange staged, const Matrix& sums) {
+    for (int first = 0; first < dim_; first += kPanelChannels) {
+      const RowList values = list(block.values, staged, first, kPanelChannels);
+      widen_rows(values, corner(panel_, staged.begin, 0));
+      for_each_run(std::identity(), [&](int row, int rows, KeyRange columns) {
+        multiply({corner(sums, row, first), corner(logits_, row, columns.begin),
+                  corner(panel_, columns.begin, 0), rows, columns.size(),
+                  round_up(values.dim, kLanes), /*adds=*/true, &ahead_});
+      });
+    }
+  }
+
+  void add_values_directly(const BlockRows& block, const Matrix& sums) {
     for_each_run(std::identity(), [&](int row, int rows, KeyRange columns) {
-      multiply({corner(sums, row, 0), corner(logits_, row, columns.begin),
-                corner(values_, columns.begin, 0), rows, columns.size(), padded_, /*adds=*/true,
-                &ahead_});
+      multiply_directly<DirectValues>({corner(sums, row, 0), corner(logits_, row, columns.begin),
+                                       rows, list(block.values, columns, 0, dim_), &ahead_});
     });
   }
 
@@ -147,10 +221,12 @@ class AttentionLoop {
   int padded_;
   Matrix queries_;
   Matrix logits_;
-  Matrix keys_;
-  Matrix values_;
-  Lookahead ahead_;
+  Matrix panel_;
   QueryTile tile_{};
+  bool direct_ = false;
+  DType dtype_ = DType::kF32;
+  std::array<BlockRows, 2> located_;
+  Lookahead ahead_;
   std::array<KeyRange, kMaxTileRows> seen_;  // each token's columns in the current block
 };
 

@@ -13,72 +13,30 @@ HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
 
 /// One KV head of one sequence.
-class PagedKeys {
- public:
-  PagedKeys(const KvPools& cache, int sequence, int kv_head, int dim)
-      : cache_(cache),
-        sequence_(sequence),
-        kv_head_(kv_head),
-        dim_(dim),
-        element_bytes_(static_cast<std::int64_t>(size_of(cache.keys.dtype))) {}
+struct PagedKeys {
+  const KvPools& cache;
+  int sequence;
+  int kv_head;
 
-  void stage_keys(const KeyBlock& block, const Matrix& to) {
-    locate(block);
-    const KeyRange columns = block.columns.whole_vectors();
-    transpose_rows({&keys_[columns.begin], columns.size(), dim_, cache_.keys.dtype},
-                   corner(to, 0, columns.begin));
-  }
+  DType dtype() const { return cache.keys.dtype; }
 
-  void stage_values(const KeyBlock& block, const Matrix& to) const {
-    const KeyRange columns = block.columns;
-    widen_rows({&values_[columns.begin], columns.size(), dim_, cache_.values.dtype},
-               corner(to, columns.begin, 0));
-  }
-
-  void announce(KeyRange positions, Lookahead& ahead) const {
-    const std::int64_t bytes = dim_ * element_bytes_;
-    for_each_stored(positions, [&](int /*position*/, const void* key, const void* value) {
-      ahead.add(key, bytes);
-      ahead.add(value, bytes);
-    });
-  }
-
- private:
   template <class Body>
-  void for_each_stored(KeyRange positions, const Body& body) const {
+  void for_each(KeyRange positions, const Body& body) const {
+    const auto size = static_cast<std::int64_t>(size_of(dtype()));
     const auto address = [&](const PagedPool& pool, PageSlot slot) {
-      return static_cast<const std::byte*>(pool.data) +
-             pool.offset(slot, kv_head_) * element_bytes_;
+      return static_cast<const std::byte*>(pool.data) + pool.offset(slot, kv_head) * size;
     };
-    const std::int64_t key_step = cache_.keys.token_stride * element_bytes_;
-    const std::int64_t value_step = cache_.values.token_stride * element_bytes_;
+    const std::int64_t key_step = cache.keys.token_stride * size;
+    const std::int64_t value_step = cache.values.token_stride * size;
     for (int first = positions.begin, count = 0; first < positions.end; first += count) {
-      const PageSlot slot = cache_.pages.locate(sequence_, first);
-      count = std::min(positions.end - first, cache_.pages.page_size - slot.token);
+      const PageSlot slot = cache.pages.locate(sequence, first);
+      count = std::min(positions.end - first, cache.pages.page_size - slot.token);
       if (!slot.valid()) continue;
-      const std::byte* key = address(cache_.keys, slot);
-      const std::byte* value = address(cache_.values, slot);
+      const std::byte* key = address(cache.keys, slot);
+      const std::byte* value = address(cache.values, slot);
       for (int i = 0; i < count; ++i) body(first + i, key + i * key_step, value + i * value_step);
     }
   }
-
-  void locate(const KeyBlock& block) {
-    keys_.fill(kZeroRow.data());
-    values_.fill(kZeroRow.data());
-    for_each_stored(block.columns.relative_to(-block.origin),
-                    [&](int position, const void* key, const void* value) {
-                      keys_[position - block.origin] = key;
-                      values_[position - block.origin] = value;
-                    });
-  }
-
-  const KvPools& cache_;
-  int sequence_;
-  int kv_head_;
-  int dim_;
-  std::int64_t element_bytes_;
-  std::array<const void*, kBlockKeys> keys_;
-  std::array<const void*, kBlockKeys> values_;
 };
 
 struct CausalWindow {
@@ -140,7 +98,7 @@ class DistanceBias {
         rows[column] = (profiles + distance * part_.profiles).data;
       }
     }
-    transpose_rows({rows.data(), count, part_.profiles, profiles.dtype}, band_);
+    transpose_rows({rows.data(), count, 0, part_.profiles, profiles.dtype}, band_);
   }
 
   void add_profiles(int token, KeyRange columns, const Matrix& logits) const {

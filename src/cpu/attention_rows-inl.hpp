@@ -7,6 +7,7 @@
 #endif
 
 #include <limits>
+#include <span>
 
 #include "cpu/linear_products-inl.hpp"
 
@@ -62,11 +63,53 @@ HWY_INLINE Vec load_some(const T* from, int count) {
   return load(tail.data());
 }
 
+/// Rows that are needed next. Products ask for them as they go, so that memory works while they do;
+/// asking for all at once would stall the core.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  /// The last row is asked for after about `work` multiply-adds of vectors.
+  Lookahead(std::span<const void* const> rows, int row_bytes, int work)
+      : next_(rows.data()),
+        end_(next_ + rows.size()),
+        row_bytes_(row_bytes),
+        work_per_row_(work / std::max(1, static_cast<int>(rows.size()))) {}
+
+  HWY_INLINE void keep_pace(int work) {
+    if (next_ == end_) return;
+    for (credit_ += work; credit_ > 0 && next_ != end_; credit_ -= work_per_row_) fetch_next();
+  }
+
+  void flush() {
+    while (next_ != end_) fetch_next();
+  }
+
+ private:
+  HWY_INLINE void fetch_next() {
+    const auto* line = static_cast<const std::byte*>(*next_++);
+    const auto* const end = line + row_bytes_;
+    line -= reinterpret_cast<std::uintptr_t>(line) % kCacheLineBytes;
+    for (; line < end; line += kCacheLineBytes) prefetch(line);
+  }
+
+  const void* const* next_ = nullptr;
+  const void* const* end_ = nullptr;
+  int row_bytes_ = 0;
+  int work_per_row_ = 0;
+  int credit_ = 0;
+};
+
 struct RowList {
   const void* const* rows;
   int count;
+  int first;  // the element of each row that counts as its first
   int dim;
   DType dtype;
+
+  template <class T>
+  const T* row(int index) const {
+    return static_cast<const T*>(rows[index]) + first;
+  }
 };
 
 /// to[row][i] = rows[row][i], with zeros up to whole vectors.
@@ -74,7 +117,7 @@ inline void widen_rows(RowList list, Matrix to) {
   visit_cache_type(list.dtype, [=]<class T>(const T* /*type*/) HWY_ATTR {
     const int whole = list.dim - list.dim % kLanes;
     for (int row = 0; row < list.count; ++row) {
-      const auto* from = static_cast<const T*>(list.rows[row]);
+      const auto* from = list.row<T>(row);
       float* const target = to[row];
       for (int i = 0; i < whole; i += kLanes) store(load(from + i), target + i);
       if (whole < list.dim) store(load_some(from + whole, list.dim - whole), target + whole);
@@ -83,8 +126,9 @@ inline void widen_rows(RowList list, Matrix to) {
 }
 
 template <class T>
-HWY_INLINE void transpose_band(const void* const* rows, int dim, Matrix to) {
-  const auto row = [=](int index) { return static_cast<const T*>(rows[index]); };
+HWY_INLINE void transpose_band(RowList list, int first_row, Matrix to) {
+  const auto row = [=](int index) { return list.row<T>(first_row + index); };
+  const int dim = list.dim;
   Vec square[kLanes];
   int i = 0;
   if constexpr (std::is_same_v<T, Bf16>) {
@@ -115,8 +159,8 @@ HWY_INLINE void transpose_band(const void* const* rows, int dim, Matrix to) {
 /// to[i][row] = rows[row][i]. The count is a multiple of kLanes, and `to` has such a height.
 inline void transpose_rows(RowList list, Matrix to) {
   visit_cache_type(list.dtype, [=]<class T>(const T* /*type*/) HWY_ATTR {
-    for (int first = 0; first < list.count; first += kLanes) {
-      transpose_band<T>(list.rows + first, list.dim, corner(to, 0, first));
+    for (int row = 0; row < list.count; row += kLanes) {
+      transpose_band<T>(list, row, corner(to, 0, row));
     }
   });
 }

@@ -27,7 +27,10 @@ struct KeyRange {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
   KeyRange relative_to(int origin) const { return {begin - origin, end - origin}; }
-  KeyRange whole_vectors() const { return {begin - begin % kLanes, round_up(end, kLanes)}; }
+  KeyRange rounded_out(int multiple) const {
+    return {begin - begin % multiple, round_up(end, multiple)};
+  }
+  KeyRange whole_vectors() const { return rounded_out(kLanes); }
   bool equals(KeyRange other) const { return begin == other.begin && end == other.end; }
 };
 
