@@ -12,3 +12,11 @@ attnkit_add_test(attnkit_ops_tests
   scenario_test.cpp
   workspace_test.cpp)
 target_link_libraries(attnkit_ops_tests PRIVATE attnkit_ops_rig)
+
+if(TARGET attnkit_cli)
+  attnkit_add_test(attnkit_bench_tests bench_cases_test.cpp
+    ${PROJECT_SOURCE_DIR}/src/cli/bench/cases.cpp)
+  # The command fails if what it timed does not match the reference.
+  add_test(NAME Bench.ChecksWhatItTimes
+    COMMAND attnkit_cli bench --device cpu --filter kda-mixer-decode-b1,gdn-layer-decode-b1)
+endif()

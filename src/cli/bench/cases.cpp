@@ -145,7 +145,8 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
   return cases;
 }
 
-Work compulsory_work(const BenchCase& c, std::int64_t weights) {
+Work compulsory_work(const BenchCase& bench_case, std::int64_t weights) {
+  const BenchCase& c = bench_case;
   if (c.inkling) return attention_work(c, weights);
   const DeltaSizes& s = c.sizes;
   const std::int64_t values = s.values();

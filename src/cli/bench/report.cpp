@@ -82,7 +82,7 @@ std::string table_header(const std::string& hardware, const Machine& machine) {
   const std::string floors =
       std::isfinite(machine.flops_per_us)
           ? concat("an H100's ", bandwidth, " GB/s and ", machine.flops_per_us / 1e6, " TFLOP/s")
-          : concat(bandwidth, " GB/s, as read just now by ", machine.threads, " threads");
+          : concat(bandwidth, " GB/s, as these threads read memory just now");
   return concat(
       hardware, "\nFloors are at ", floors, ". Times are medians in microseconds.\n\n",
       line("case", {"time", "floor", "GB/s", "error"}, "fast/slow/mixed gates", "kernels"));

@@ -1,0 +1,52 @@
+// Which cases `attnkit bench` runs, and the work behind their floors.
+#include "cli/bench/cases.hpp"
+#include "support/errors.hpp"
+
+namespace attnkit::test {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<std::string> names(std::string_view filter, DeviceKind device) {
+  std::vector<std::string> result;
+  for (const cli::BenchCase& c : cli::select_cases(filter, device)) result.push_back(c.name);
+  return result;
+}
+
+cli::Work work_of(std::string_view name) {
+  return cli::compulsory_work(cli::select_cases(name, DeviceKind::kCuda).at(0), 0);
+}
+
+double mebibytes(std::string_view name) { return work_of(name).bytes / 0x1p20; }
+
+TEST(BenchCases, FilterTakesAlternatives) {
+  EXPECT_THAT(names("inkling-global,kda-core-ragged,gdn-core-ragged", DeviceKind::kCuda),
+              ElementsAre("gdn-core-ragged", "kda-core-ragged", "inkling-global-8k"));
+  EXPECT_THAT([] { names("gdn,lstm", DeviceKind::kCuda); }, fails_with("contains 'lstm'"));
+}
+
+TEST(BenchCases, TheCpuRunsLargeCasesOnlyOnRequest) {
+  EXPECT_THAT(names("", DeviceKind::kCpu), testing::Not(testing::Contains("gdn-core-8k")));
+  EXPECT_THAT(names("gdn-layer,kda-core-ragged", DeviceKind::kCpu),
+              ElementsAre("gdn-layer-512", "gdn-layer-decode-b1", "kda-core-ragged"));
+}
+
+TEST(BenchCases, TheDeltaRulesCompulsoryBytes) {
+  // Rows of q, k, v and the output; the gates; the state read and written.
+  EXPECT_EQ(mebibytes("gdn-core-8k"), (32 + 32 + 64 + 64) + 1 + 4);
+  EXPECT_EQ(mebibytes("kda-core-8k"), 4 * 64 + 64.5 + 4);
+  // One state read and four written.
+  EXPECT_NEAR(mebibytes("kda-verify-b256x4-inplace"), 4 * 8 + 8 + 5 * 512, 0.1);
+}
+
+TEST(BenchCases, AttentionCountsOnlyTheKeysThatATokenSees) {
+  constexpr double kFlopsPerPair = 64 * 4 * 128;
+  EXPECT_EQ(work_of("inkling-global-8k").flops, kFlopsPerPair * 8192 * 8193 / 2);
+  EXPECT_EQ(work_of("inkling-local-8k").flops, kFlopsPerPair * (8192 * 512 - 512 * 511 / 2.0));
+  EXPECT_NEAR(mebibytes("inkling-decode-b1-128k"), 512, 0.1);
+  EXPECT_NEAR(mebibytes("inkling-fp8-decode-b32-8k"), 512 + 1, 0.1);
+  EXPECT_NEAR(mebibytes("inkling-local-decode-b32"), 128 + 1, 0.1);
+}
+
+}  // namespace
+}  // namespace attnkit::test
