@@ -8,6 +8,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "core/context_state.hpp"
 #include "core/fail.hpp"
 #include "support/targets.hpp"
 
@@ -171,6 +172,34 @@ Array PooledLayer::feed(const Array& input, const std::vector<std::int64_t>& cut
     done += length;
   }
   return stacked(outputs);
+}
+
+Array PooledLayer::replay(const Array& input, std::int64_t length) {
+  const auto next_plan = [&] { return pool.plan(std::array{length}, /*for_graph=*/true); };
+  const Buffer table = context.allocate(DType::kI32, next_plan().table().shape());
+  const Buffer x = context.allocate(layer.dtype(), {length, input.tensor().size(1)});
+  const Buffer y = context.allocate(layer.dtype(), x.tensor().shape());
+  context.reserve_workspace(pool.workspace_bytes(context, length));
+  const auto recording = record(
+      context, [&] { pool.run(context, next_plan(), table.tensor(), x.tensor(), y.tensor()); });
+  Array output(input.tensor().shape());
+  for (std::int64_t done = 0; done < input.tensor().size(0); done += length) {
+    const SequencePool::Plan plan = next_plan();
+    context.copy(table.tensor(), plan.table());
+    context.copy(x.tensor(), input.tensor().slice(0, done, length));
+    recording->replay();
+    pool.commit(plan);
+    context.copy(output.tensor().slice(0, done, length), y.tensor());
+  }
+  return output;
+}
+
+std::unique_ptr<Recording> record(Context& context, const std::function<void()>& calls) {
+  return backend_of(context).record([&context, calls](void* stream) {
+    context.set_stream(stream);
+    calls();
+    context.set_stream(nullptr);
+  });
 }
 
 TemporaryFolder::TemporaryFolder() {

@@ -6,11 +6,14 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
+#include "core/backend.hpp"
 #include "layers/seeded.hpp"
 #include "support/host_tensors.hpp"
 
@@ -121,11 +124,16 @@ class PooledLayer {
   Array forward(const std::vector<std::int64_t>& lengths, const Array& input);
   /// Feeds the only sequence in calls of these lengths, repeating the list.
   Array feed(const Array& input, const std::vector<std::int64_t>& cuts);
+  /// Feeds it by replaying one recorded step of this length, which on a GPU is a CUDA graph.
+  Array replay(const Array& input, std::int64_t length);
 
   Context& context;
   Layer layer;
   SequencePool pool;
 };
+
+/// On a GPU, a CUDA graph. Other back ends make the calls at each replay.
+std::unique_ptr<Recording> record(Context& context, const std::function<void()>& calls);
 
 /// A new folder, with a space and an accent in its name, that is removed afterwards.
 class TemporaryFolder {

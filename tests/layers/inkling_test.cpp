@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/fail.hpp"
 #include "layers/fixtures.hpp"
 #include "support/errors.hpp"
 #include "support/targets.hpp"
@@ -41,11 +42,12 @@ class EnginePools {
   static constexpr int kPositions = 96;
   static constexpr int kForeignColumns = 24;
 
-  EnginePools(LoadedLayer& loaded, const InklingConfig& config) : loaded_(loaded) {
+  EnginePools(LoadedLayer& loaded, const InklingConfig& config, double unwritten = NAN)
+      : loaded_(loaded) {
     const auto bind = [&](const char* name, int page_size, std::int64_t row) {
       const Dims shape = {kSequences * kPositions / page_size, page_size, config.kv_heads, row};
       const DType dtype = loaded.cache.pool(name).dtype();
-      const Tensor pool = loaded.upload(Array(shape, NAN), dtype);
+      const Tensor pool = loaded.upload(Array(shape, unwritten), dtype);
       loaded.cache.bind(name, pool.transpose(1, 2));
       return pool;
     };
@@ -114,7 +116,54 @@ TEST_P(InklingTest, MixesPrefillDraftsAndPaddingOnAnEnginesPools) {
   }
 }
 
-// A short prefill and a decode step after `past` tokens, which all lie in one random page.
+TEST_P(InklingTest, ANewSequenceTakesNothingFromWhatItsPagesHeld) {
+  constexpr int kRunning = 20;
+  constexpr int kSteps = 6;
+  for (const InklingConfig& config : {kTunedGlobal, kTunedLocal}) {
+    const Example example(inkling_config(config), {kRunning + kSteps, 13 + kSteps});
+    for (const int first_length : {1, 2, 3, 4, 13}) {
+      const auto run = [&](double unwritten) {
+        LoadedLayer loaded(context(), example.checkpoint, {DType::kBF16});
+        EnginePools engine(loaded, config, unwritten);
+        engine.forward({kRunning, 0, 0}, {kRunning, 0, 0}, example.input(0, 0, kRunning));
+        std::vector<Array> outputs;
+        for (int step = 0; step < kSteps; ++step) {
+          const int length = step == 0 ? first_length : 1;
+          const int end = first_length + step;
+          const Array both = engine.forward({1, length, 0}, {kRunning + step + 1, end, 0},
+                                            stacked({example.input(0, kRunning + step, 1),
+                                                     example.input(1, end - length, length)}));
+          outputs.push_back(rows_of(both, 1, length));
+        }
+        return stacked(outputs);
+      };
+      const Array after_nan = run(NAN);
+      EXPECT_TRUE(close(after_nan, run(0), 0)) << first_length;
+      EXPECT_TRUE(close(after_nan, example.output(1, 0, first_length + kSteps - 1),
+                        error_limit(DType::kBF16)))
+          << first_length;
+    }
+  }
+}
+
+// As an engine makes to measure memory, before it has pages to give.
+TEST_P(InklingTest, ACallOfPaddingAloneGivesZerosAndTouchesNoCache) {
+  const Checkpoint checkpoint = seeded_checkpoint(inkling_config(kTunedGlobal));
+  LoadedLayer loaded(context(), checkpoint, {DType::kBF16});
+  const PageTable table{loaded.upload({0}, {1, 1})};
+  const Array output = loaded.forward_batch({.offsets = loaded.upload({0, 50}, {2}),
+                                             .context_lengths = loaded.upload({0}, {1}),
+                                             .kv_pages = table,
+                                             .conv_pages = table},
+                                            random_input(50, kTunedGlobal.hidden));
+  EXPECT_EQ(root_mean_square(output.values()), 0);
+  for (const char* name : {"kv", "conv"}) {
+    EXPECT_EQ(root_mean_square(loaded.download(loaded.cache.pool(name)).values()), 0) << name;
+  }
+}
+
+// A short prefill and a decode step after `past` tokens, which all lie in one random page. On a
+// GPU each is a CUDA graph.
 Array run_late(Context& context, const Checkpoint& checkpoint, DType dtype, int past) {
   constexpr int kPage = 64;
   constexpr int kPrefill = 40;
@@ -128,12 +177,17 @@ Array run_late(Context& context, const Checkpoint& checkpoint, DType dtype, int 
   pages.back() = 1;
   const PageTable table{loaded.upload(pages, {1, std::ssize(pages)})};
   const auto forward = [&](int length, int end) {
-    return loaded.forward_batch({.offsets = loaded.upload({0, length}, {2}),
-                                 .max_length = length,
-                                 .context_lengths = loaded.upload({end}, {1}),
-                                 .kv_pages = table,
-                                 .conv_pages = table},
-                                random_input(length, loaded.layer.info().hidden_size, end));
+    const Batch batch{.offsets = loaded.upload({0, length}, {2}),
+                      .max_length = length,
+                      .context_lengths = loaded.upload({end}, {1}),
+                      .kv_pages = table,
+                      .conv_pages = table};
+    const Array input = random_input(length, loaded.layer.info().hidden_size, end);
+    const Tensor x = loaded.upload(input, dtype);
+    const Tensor y = loaded.upload(input, dtype);
+    context.reserve_workspace(loaded.layer.workspace_bytes(context, length, 1));
+    record(context, [&] { loaded.layer.forward(context, batch, x, loaded.cache, y); })->replay();
+    return loaded.download(y);
   };
   const Array prefill = forward(kPrefill, past + kPrefill);
   return stacked({prefill, forward(1, past + kPrefill + 1)});
@@ -155,21 +209,38 @@ TEST_P(InklingTest, ScalesLongContexts) {
   EXPECT_FALSE(close(actual, run_late(cpu, unscaled, DType::kF32, kPast), 0.03));
 }
 
-TEST_P(InklingTest, MatchesTheCpuAtReleasedSizes) {
-  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "only for a GPU";
-  constexpr int kTokens = 1300;
+// Only a GPU runs the released widths. The CPU keeps their window and extent.
+TEST_P(InklingTest, MatchesTheCpuInFloat32AtReleasedSizes) {
+  if (GetParam().kind == DeviceKind::kReference) GTEST_SKIP() << "too slow";
+  const bool on_gpu = GetParam().kind == DeviceKind::kCuda;
+  struct Stage {
+    int rows;
+    int length;
+    bool replayed;
+  };
+  constexpr int kTokens = 1400;
+  constexpr std::array kStages = {Stage{1100, 1100, false}, Stage{5, 4, false},
+                                  Stage{200, 100, true}, Stage{24, 4, true}, Stage{71, 1, true}};
   Context cpu({DeviceKind::kCpu});
-  for (const InklingConfig& config : {kInklingGlobalLayer, kInklingLocalLayer}) {
+  for (InklingConfig config : {kInklingGlobalLayer, kInklingLocalLayer}) {
+    if (!on_gpu) {
+      config.hidden = 64;
+      config.heads /= config.kv_heads;
+      config.kv_heads = 1;
+    }
     const Checkpoint checkpoint = seeded_checkpoint(inkling_config(config));
     const Array input = random_input(kTokens, config.hidden);
     const Array expected =
         PooledLayer(cpu, checkpoint, {DType::kF32}, {.tokens = kTokens}).feed(input, {kTokens});
     PooledLayer pooled(context(), checkpoint, {DType::kBF16}, {.tokens = kTokens});
-    const Array actual = pooled.feed(input, {1100, 195, 4, 1});
-    for (const int rows : {kTokens, 200, 5, 1}) {
-      EXPECT_TRUE(close(rows_of(actual, kTokens - rows, rows),
-                        rows_of(expected, kTokens - rows, rows), error_limit(DType::kBF16)))
-          << "the last " << rows << " rows, local: " << config.local;
+    for (const auto& [rows, length, replayed] : kStages) {
+      const std::int64_t done = pooled.pool.lengths()[0];
+      const Array x = rows_of(input, done, rows);
+      const Array actual = replayed ? pooled.replay(x, length) : pooled.feed(x, {length});
+      SCOPED_TRACE(
+          concat("local: ", config.local, ", from ", done, ", ", describe_kernels(context())));
+      EXPECT_TRUE(close(actual, rows_of(expected, done, rows), error_limit(DType::kBF16)));
+      EXPECT_FALSE(ran_kernel(context(), "general"));
     }
   }
 }

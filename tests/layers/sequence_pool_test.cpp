@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/context_state.hpp"
 #include "layers/fixtures.hpp"
 #include "support/errors.hpp"
 #include "support/targets.hpp"
@@ -78,27 +77,8 @@ TEST_P(PoolTest, ARecordedStepReplaysOnLaterPlans) {
     for (const int length : {1, 4, 70}) {
       PooledLayer pooled(context(), example.checkpoint, {DType::kBF16},
                          {.tokens = kTokens, .cache = {.page_size = 16}});
-      SequencePool& pool = pooled.pool;
-      SequencePool::Plan plan = pool.plan(Lengths{length}, /*for_graph=*/true);
-      const Buffer table = context().allocate(DType::kI32, plan.table().shape());
-      const Buffer x = context().allocate(DType::kBF16, {length, example.hidden});
-      const Buffer y = context().allocate(DType::kBF16, {length, example.hidden});
-      context().reserve_workspace(pool.workspace_bytes(context(), length));
-      const auto recording = backend_of(context()).record([&](void* stream) {
-        context().set_stream(stream);
-        pool.run(context(), plan, table.tensor(), x.tensor(), y.tensor());
-        context().set_stream(nullptr);
-      });
-      Array output({kTokens, example.hidden});
-      for (int done = 0; done < kTokens; done += length) {
-        plan = pool.plan(Lengths{length}, /*for_graph=*/true);
-        context().copy(table.tensor(), plan.table());
-        context().copy(x.tensor(), example.input(0, done, length).tensor());
-        recording->replay();
-        pool.commit(plan);
-        context().copy(output.tensor().slice(0, done, length), y.tensor());
-      }
-      EXPECT_TRUE(close(output, example.output(0, 0, kTokens), error_limit(DType::kBF16)))
+      EXPECT_TRUE(close(pooled.replay(example.input(0, 0, kTokens), length),
+                        example.output(0, 0, kTokens), error_limit(DType::kBF16)))
           << length;
     }
   }
