@@ -13,6 +13,8 @@ from transformers.models.inkling.modeling_inkling import InklingAttention, Inkli
 from peers.cases import Case, Run
 from peers.timing import Calls
 
+MOST_EAGER_TOKENS = 2048
+
 
 def configurations(run: Run, case: Case) -> Iterator[tuple[str, Calls]]:
     module = _build(case)
@@ -23,7 +25,8 @@ def configurations(run: Run, case: Case) -> Iterator[tuple[str, Calls]]:
         x = torch.randn(case.sequences, case.lengths[0], case.hidden).to(run.device, dtype)
         weight_bytes = sum(parameter.nbytes for parameter in module.parameters())
         layers = [copy.deepcopy(module) for _ in range(run.copies(case, weight_bytes))]
-        for attention in ("sdpa", "eager"):
+        # Eager attention stores every score several times, which a long prompt has no room for.
+        for attention in ("sdpa", "eager") if case.lengths[0] <= MOST_EAGER_TOKENS else ("sdpa",):
             for layer in layers:
                 layer.config._attn_implementation = attention
             if case.phase == "prefill":
