@@ -66,6 +66,19 @@ class HeadStream {
     if (conv != nullptr) convolver_.emplace(arena, conv->width, padded);
   }
 
+  /// Asks for what `start` and the first token will read.
+  void prefetch_start(const Sequence& sequence, int head) const {
+    prefetch_row(row_of(rows_, sequence.begin, head), dim_);
+    if (conv_ == nullptr) return;
+    const int taps = dim_ * conv_->width;
+    prefetch_row(floats_at(conv_->weight + std::int64_t{head} * taps), taps);
+    const HistoryPool& pool = conv_->history;
+    if (sequence.fresh || pool.channel_stride != 1) return;
+    for (int row = sequence.resume_row; row < sequence.resume_row + conv_->width - 1; ++row) {
+      prefetch_row(history_row(pool, sequence.slot, row, whole_head(head, dim_)), dim_);
+    }
+  }
+
   void start(const Sequence& sequence, int head) {
     head_ = head;
     if (convolver_) convolver_->start(*conv_, rows_, sequence, whole_head(head, dim_));
@@ -105,6 +118,10 @@ class ChunkReader {
   void start(const Sequence& sequence, int head) {
     head_ = head;
     const int key_head = key_head_of(call_, head);
+    // In decode these are all cold, and their misses should overlap.
+    q_.prefetch_start(sequence, key_head);
+    k_.prefetch_start(sequence, key_head);
+    v_.prefetch_start(sequence, head);
     q_.start(sequence, key_head);
     k_.start(sequence, key_head);
     v_.start(sequence, head);

@@ -22,7 +22,7 @@ namespace {
 // From here on, the chunk form repays the transposes of the state.
 constexpr int kMinChunkedTokens = 8;
 // Heads whose histories are worth handing to another thread.
-constexpr int kHistoryGrain = 64;
+constexpr int kHistoryGrain = 8;
 
 class HeadTask {
  public:

@@ -56,8 +56,10 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
   // Few rows leave registers for more outputs, whose independent sums hide the latency.
   constexpr int kVectors =
       std::min(kGroupOutputs / kLanes, kRows == 1 ? 8 : (kRows == 2 ? 4 : kTileVectors));
-  // One row only streams the weights, and on AVX2 that is faster left to the hardware.
-  constexpr bool kLooksAhead = kRows > 1 || HWY_TARGET != HWY_AVX2;
+  // One row only streams the weights. On AVX2 that is fastest if the hardware brings them into L2,
+  // and the tile only asks for them in L1.
+  constexpr bool kStreams = kRows == 1 && HWY_TARGET == HWY_AVX2;
+  constexpr int kStreamLead = 6 * kStepInputs * kPanelOutputs;
   const auto place = [stride = tile.panel_stride](int output) {
     return output / kPanelOutputs * stride + output % kPanelOutputs * Product::kLaneWeights;
   };
@@ -71,8 +73,12 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
     const auto* weights = tile.weights + place(output);
     const std::byte* ahead = tile.ahead.start + output / kPanelOutputs * tile.ahead.panel_bytes;
     for (int step = 0; step < tile.steps; ++step, ahead += tile.ahead.step_bytes) {
-      for (int panel = 0; kLooksAhead && panel * kPanelOutputs < kVectors * kLanes; ++panel) {
-        prefetch(ahead + panel * tile.ahead.panel_bytes);
+      for (int panel = 0; panel * kPanelOutputs < kVectors * kLanes; ++panel) {
+        if constexpr (kStreams) {
+          __builtin_prefetch(weights + panel * tile.panel_stride + kStreamLead);
+        } else {
+          prefetch(ahead + panel * tile.ahead.panel_bytes);
+        }
       }
       if (kRows == kTileRows) prefetch(next_inputs + step * kRows * kStepInputs);
       for (int part = 0; part < Product::kParts; ++part) {
