@@ -280,7 +280,9 @@ void run_linear(const Threads& threads, Step& step, const LinearCall& call,
   };
   if (pairs) {
     run(PairProduct());
-  } else if (weights.dtype() == DType::kBF16) {
+    return;
+  }
+  if (weights.dtype() == DType::kBF16) {
     run(WidenedProduct());
   } else if (weights.dtype() == DType::kF16) {
     run(PlainProduct<F16>());
