@@ -80,6 +80,14 @@ void add_types(Cases& cases) {
   add_phases(cases, {.name = "fp8", .cache_dtype = kF8, .heads = 16});
   add_phases(cases, {.name = "fp8_local", .cache_dtype = kF8, .window = 48, .page_size = 16});
   add_phases(cases, {.name = "fp8_f16", .dtype = DType::kF16, .cache_dtype = kF8, .dim = 64});
+  add_phases(cases, {.name = "fp8_table", .cache_dtype = kF8, .heads = 32, .bias = Bias::kTable});
+  // A GPU multiplies FP8 in fp16, whose range these queries exceed.
+  cases.push_back({.name = "fp8_huge_queries",
+                   .batch = drafts(),
+                   .cache_dtype = kF8,
+                   .log_sum_exp = false,
+                   .score_deviation = 1e4,
+                   .where = Where::kGpu});
   add_phases(cases, {.name = "fp8_f32", .dtype = DType::kF32, .cache_dtype = kF8, .dim = 37});
 }
 

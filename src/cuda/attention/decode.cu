@@ -6,6 +6,7 @@
 //
 // The four warps divide the rows, 16 each, and as far as rows are lacking they divide the keys.
 #include <climits>
+#include <type_traits>
 
 #include "cuda/attention/instances.cuh"
 #include "cuda/attention/kernels.hpp"
@@ -76,27 +77,29 @@ class Share {
   std::int64_t end_ = 0;
 };
 
-template <int kDim>
+template <class KeyTile>
 struct Shared {
+  static constexpr int kDim = KeyTile::kDimBlocks * kBlockSize;
+
   union {
-    KeyTilePair<kDecodeRows, kDim> stages;
+    Ring<KeyTile, kDecodeRows> ring;
     float partials[kWarps][kBlockSize][partial_floats(kDim)];
   };
   // These wait here, since the loop over keys needs every register.
   Share share;
   Piece piece;
 };
-static_assert(sizeof(Shared<128>) <= kDecodeSharedBytes);
 
-template <class T, int kDim>
-__device__ __forceinline__ void attend_piece(const Plan& plan, Shared<kDim>& shared) {
+template <class T, class KeyTile>
+__device__ __forceinline__ void attend_piece(const Plan& plan, Shared<KeyTile>& shared) {
+  constexpr int kDim = Shared<KeyTile>::kDim;
   const Piece& piece = shared.piece;
   const RowTile& rows = piece.rows;
   const int real_rows = plan.real_rows(rows, kDecodeRows);
   const int key_warps = real_rows <= kBlockSize ? 4 : (real_rows <= 2 * kBlockSize ? 2 : 1);
   const int warp_id = tile::warp_id();
-  WarpAttention<T, kDim> warp(plan, rows, warp_id / key_warps * kBlockSize);
-  stream_keys<T>(plan, rows, piece.tiles, shared.stages, [&](const auto& stage, int first_key) {
+  WarpAttention<T, KeyTile> warp(plan, rows, warp_id / key_warps * kBlockSize);
+  stream_keys(plan, rows, piece.tiles, shared.ring, [&](const auto& stage, int first_key) {
 #pragma unroll 1
     for (int block = warp_id & (key_warps - 1); block < tile::kBlocks; block += key_warps) {
       warp.template attend<1>(stage, first_key, block);
@@ -107,7 +110,7 @@ __device__ __forceinline__ void attend_piece(const Plan& plan, Shared<kDim>& sha
   float log_sums[2];
   warp.softmax.normalize(warp.output, plan.call.cache.v_scale, log_sums);
   for_each_value(warp.output, [&](float value, int half, int column) {
-    partials[warp_id][tile::pair_row(half)][tile::pair_column(0) + column] = value;
+    partials[warp_id][tile::pair_row(half)][KeyTile::output_column(column)] = value;
   });
   if (tile::pair_column(0) == 0) {
     partials[warp_id][tile::pair_row(0)][kDim] = log_sums[0];
@@ -124,11 +127,12 @@ __device__ __forceinline__ void attend_piece(const Plan& plan, Shared<kDim>& sha
   }
 }
 
-template <class T, int kDim>
+template <class T, class KeyTile>
 __global__ void __launch_bounds__(kThreads, kDecodeBlocksPerSm)
     decode(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
+  static_assert(sizeof(Shared<KeyTile>) <= kDecodeSharedBytes);
+  auto& shared = *reinterpret_cast<Shared<KeyTile>*>(memory);
   wait_for_earlier_kernels();
   for (bool first = true;; first = false) {
     if (tile::warp_id() == 0) {
@@ -147,17 +151,30 @@ __global__ void __launch_bounds__(kThreads, kDecodeBlocksPerSm)
   }
 }
 
+// Calls `body(kernel, shared_bytes)`.
+template <class T, int kDim, class Body>
+void with_kernel(Instance<T, kDim> /*instance*/, bool fp8, const Body& body) {
+  const auto with_tile = [&]<class KeyTile>(std::type_identity<KeyTile>) {
+    body(decode<T, KeyTile>, static_cast<int>(sizeof(Shared<KeyTile>)));
+  };
+  fp8 ? with_tile(std::type_identity<Fp8Tile<T, kDim>>())
+      : with_tile(std::type_identity<WideTile<T, kDim>>());
+}
+
 }  // namespace
 
 void load_decode() {
-  for_each_instance(
-      []<class T, int kDim>(Instance<T, kDim>) { load(decode<T, kDim>, sizeof(Shared<kDim>)); });
+  for_each_instance([](auto instance) {
+    for (const bool fp8 : {false, true}) with_kernel(instance, fp8, load<Plan>);
+  });
 }
 
 void launch_decode(const Step& step, const Gpu& gpu, const Plan& plan) {
-  with_instance(plan.call.q.dtype, plan.call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
-    const Grid grid{plan.decode_blocks, kThreads, sizeof(Shared<kDim>)};
-    launch(step, gpu, decode<T, kDim>, grid, plan);
+  const bool fp8 = plan.call.cache.keys.dtype == DType::kF8E4M3;
+  with_instance(plan.call.q.dtype, plan.call.dim, [&](auto instance) {
+    with_kernel(instance, fp8, [&](void (*kernel)(Plan), int shared_bytes) {
+      launch(step, gpu, kernel, {plan.decode_blocks, kThreads, shared_bytes}, plan);
+    });
   });
 }
 

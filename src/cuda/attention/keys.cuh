@@ -42,12 +42,18 @@ __device__ __forceinline__ bool is_fp8(const PagedPool& pool) {
   return pool.dtype == DType::kF8E4M3;
 }
 
+/// Null if the slot is not valid.
+__device__ __forceinline__ const void* cached_row(const PagedPool& pool, PageSlot slot, int head,
+                                                  int element_bytes) {
+  const std::int64_t offset = pool.offset(slot, head) * element_bytes;
+  return slot.valid() ? static_cast<const char*>(pool.data) + offset : nullptr;
+}
+
 /// Starts copying `kCount` rows of a pool. Lane i names the slot of row `first + i`.
 template <int kCount, int kRows, int kDim>
 __device__ __forceinline__ void gather_cached(Matrix<kRows, kDim>& to, int first,
                                               const PagedPool& pool, PageSlot slot, int head) {
-  const std::int64_t offset = pool.offset(slot, head) * (is_fp8(pool) ? 1 : 2);
-  const char* row = slot.valid() ? static_cast<const char*>(pool.data) + offset : nullptr;
+  const void* row = cached_row(pool, slot, head, is_fp8(pool) ? 1 : 2);
   is_fp8(pool) ? gather_fp8_rows<kCount>(to, first, row) : gather_rows<kCount>(to, first, row);
 }
 

@@ -27,6 +27,14 @@ struct Matrix {
     auto* panel = reinterpret_cast<uint4*>(tiles[piece / tile::kRowPieces]);
     return panel[tile::Tile::index(row, piece % tile::kRowPieces)];
   }
+
+  /// `row` and `column` count blocks, and the block lies in the first 64 rows.
+  __device__ __forceinline__ Fragment load(int row, int column) const {
+    return tile::load(tiles[column / tile::kBlocks][0], row, column % tile::kBlocks);
+  }
+  __device__ __forceinline__ Fragment load_transposed(int row, int column) const {
+    return tile::load_transposed(tiles[column / tile::kBlocks][0], row, column % tile::kBlocks);
+  }
 };
 
 /// Shares `kCount` rows of `kPieces` pieces among a warp: `visit(row, piece)`.
@@ -56,13 +64,20 @@ __device__ __forceinline__ Pointer* pointer_of_lane(Pointer* own, int lane) {
       __shfl_sync(tile::kWholeWarp, reinterpret_cast<std::uintptr_t>(own), lane));
 }
 
+/// Starts copying `kCount` rows to `place(row, piece)`. Lane i names row i, or null for zeros.
+template <int kCount, int kPieces, class Place>
+__device__ __forceinline__ void gather_pieces(const void* own, const Place& place) {
+  for_own_pieces<kCount, kPieces>([&](int row, int piece) {
+    const uint4* from = pointer_of_lane(static_cast<const uint4*>(own), row);
+    ptx::copy_async(place(row, piece), from + piece, from != nullptr);
+  });
+}
+
 /// Starts copying `kCount` rows of 16-bit values. Lane i names row `first + i`, or null for zeros.
 template <int kCount, int kRows, int kDim>
 __device__ __forceinline__ void gather_rows(Matrix<kRows, kDim>& to, int first, const void* own) {
-  for_own_pieces<kCount, Matrix<kRows, kDim>::kPieces>([&](int row, int piece) {
-    const uint4* from = pointer_of_lane(static_cast<const uint4*>(own), row);
-    ptx::copy_async(&to.piece(first + row, piece), from + piece, from != nullptr);
-  });
+  gather_pieces<kCount, Matrix<kRows, kDim>::kPieces>(
+      own, [&](int row, int piece) { return &to.piece(first + row, piece); });
 }
 
 // Sixteen FP8 values wait in one of the two pieces that they will fill. The choice spreads a row
@@ -75,10 +90,8 @@ __device__ __forceinline__ int fp8_landing(int source_piece) {
 template <int kCount, int kRows, int kDim>
 __device__ __forceinline__ void gather_fp8_rows(Matrix<kRows, kDim>& to, int first,
                                                 const void* own) {
-  for_own_pieces<kCount, Matrix<kRows, kDim>::kPieces / 2>([&](int row, int piece) {
-    const uint4* from = pointer_of_lane(static_cast<const uint4*>(own), row);
-    ptx::copy_async(&to.piece(first + row, fp8_landing(piece)), from + piece, from != nullptr);
-  });
+  gather_pieces<kCount, Matrix<kRows, kDim>::kPieces / 2>(
+      own, [&](int row, int piece) { return &to.piece(first + row, fp8_landing(piece)); });
 }
 
 /// In place. A thread touches only what it copied itself, so it needs no barrier before.

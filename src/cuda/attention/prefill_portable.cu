@@ -12,8 +12,8 @@ namespace {
 constexpr int kWarps = kPrefillRows / kBlockSize;
 constexpr int kThreads = kWarps * kWarpLanes;
 
-template <int kDim>
-using Stages = KeyTilePair<kPrefillRows, kDim>;
+template <class T, int kDim>
+using Stages = Ring<WideningTile<T, kDim>, kPrefillRows>;
 
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads, 1) portable_prefill(const __grid_constant__ Plan plan) {
@@ -26,11 +26,11 @@ __global__ void __launch_bounds__(kThreads, 1) portable_prefill(const __grid_con
   const RowTile rows = plan.prefill_tile(place.index, place.offset);
   const int first_row = tile::warp_id() * kBlockSize;
 
-  WarpAttention<T, kDim> warp(plan, rows, first_row);
-  stream_keys<T>(plan, rows, plan.prefill_keys(rows).tiles(kPortableKeys),
-                 *reinterpret_cast<Stages<kDim>*>(shared), [&](const auto& stage, int first_key) {
-                   warp.template attend<tile::kBlocks>(stage, first_key, 0);
-                 });
+  WarpAttention<T, WideningTile<T, kDim>> warp(plan, rows, first_row);
+  stream_keys(plan, rows, plan.prefill_keys(rows).tiles(kPortableKeys),
+              *reinterpret_cast<Stages<T, kDim>*>(shared), [&](const auto& stage, int first_key) {
+                warp.template attend<tile::kBlocks>(stage, first_key, 0);
+              });
   const Query query = plan.query(rows, first_row + tile::lane_id() % kBlockSize);
   store_output<T>(plan.call, Destination::of(plan.call, query), warp.softmax, warp.output,
                   *reinterpret_cast<Matrix<kPrefillRows, kDim>*>(shared), first_row);
@@ -40,13 +40,13 @@ __global__ void __launch_bounds__(kThreads, 1) portable_prefill(const __grid_con
 
 void load_portable_prefill() {
   for_each_instance([]<class T, int kDim>(Instance<T, kDim>) {
-    load(portable_prefill<T, kDim>, sizeof(Stages<kDim>));
+    load(portable_prefill<T, kDim>, sizeof(Stages<T, kDim>));
   });
 }
 
 void launch_portable_prefill(const Step& step, const Gpu& gpu, const Plan& plan) {
   with_instance(plan.call.q.dtype, plan.call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
-    const Grid grid{max_prefill_work(plan), kThreads, sizeof(Stages<kDim>)};
+    const Grid grid{max_prefill_work(plan), kThreads, sizeof(Stages<T, kDim>)};
     launch(step, gpu, portable_prefill<T, kDim>, grid, plan);
   });
 }
