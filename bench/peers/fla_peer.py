@@ -183,13 +183,13 @@ class Pipeline:
             others = range(self.run.copies(case, weight_bytes) - 1)
             return [forward, *(self.new_layer(x)[0] for _ in others)]
 
-        gates = [self.random(*self.rows, width) for width in (self.decays, case.value_heads)]
+        decay, beta = (self.random(*self.rows, width) for width in (self.decays, case.value_heads))
         states = [self.new_state() for _ in range(self.run.copies(case))]
         if case.scope == "core":
             qkv = [self.random(*self.rows, width) for width in self.qkv_widths]
-            return [functools.partial(self.core, qkv, *gates, state) for state in states]
+            return [functools.partial(self.core, qkv, decay, beta, state) for state in states]
         packed, gate = (self.random(*self.rows, n) for n in (sum(self.qkv_widths), self.values))
         return [
-            functools.partial(self.mixer, packed, *gates, gate, self.new_histories(), state)
+            functools.partial(self.mixer, packed, decay, beta, gate, self.new_histories(), state)
             for state in states
         ]
