@@ -41,7 +41,8 @@ add_library(attnkit SHARED
   src/ops/linear.cpp
   src/ops/paged_batch.cpp
   src/ops/public_ops.cpp
-  src/ops/rows.cpp)
+  src/ops/rows.cpp
+  src/ops/static_ops.cpp)
 add_library(attnkit::attnkit ALIAS attnkit)
 target_include_directories(attnkit PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(attnkit PUBLIC cxx_std_20)

@@ -20,8 +20,10 @@ target_sources(attnkit PRIVATE
   conv.cpp
   delta_rule.cpp
   linear.cpp
+  masked_attention.cpp
   norm.cpp
   packed_weights.cpp
+  rotate.cpp
   target.cpp
   threads.cpp)
 target_link_libraries(attnkit PRIVATE attnkit_highway OpenMP::OpenMP_CXX)

@@ -42,6 +42,10 @@ class CpuBackend final : public Backend {
   void paged_attention(Step& step, const PagedAttentionCall& call) override {
     cpu::paged_attention(machine_, step, call);
   }
+  void rotate(Step& step, const RotateCall& call) override { cpu::rotate(machine_, step, call); }
+  void masked_attention(Step& step, const MaskedAttentionCall& call) override {
+    cpu::masked_attention(machine_, step, call);
+  }
 
  private:
   Machine machine_;

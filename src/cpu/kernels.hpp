@@ -22,6 +22,8 @@ void gated_norm(const Machine& machine, Step& step, const NormCall& call);
 void delta_mixer(const Machine& machine, Step& step, const MixerCall& call);
 void inkling_prepare(const Machine& machine, Step& step, const InklingPrepareCall& call);
 void paged_attention(const Machine& machine, Step& step, const PagedAttentionCall& call);
+void rotate(const Machine& machine, Step& step, const RotateCall& call);
+void masked_attention(const Machine& machine, Step& step, const MaskedAttentionCall& call);
 
 /// A back end on any supported target, where `make_cpu_backend` takes the best.
 std::unique_ptr<Backend> make_backend(const Machine& machine);

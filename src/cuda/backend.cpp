@@ -112,6 +112,16 @@ class CudaBackend final : public Backend {
     run_paged_attention(step, gpu(), call);
   }
 
+  void rotate(Step& step, const RotateCall& call) override {
+    const DeviceGuard guard(index_);
+    run_rotate(step, gpu(), call);
+  }
+
+  void masked_attention(Step& step, const MaskedAttentionCall& call) override {
+    const DeviceGuard guard(index_);
+    run_masked_attention(step, gpu(), call);
+  }
+
  private:
   const Gpu& gpu() const { return hardware_.gpu; }
 

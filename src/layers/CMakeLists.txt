@@ -7,6 +7,10 @@ target_sources(attnkit PRIVATE
   kda.cpp
   layer.cpp
   model_config.cpp
+  paged_pools.cpp
   projection.cpp
   seeded.cpp
+  staged_step.cpp
+  static.cpp
+  static_config.cpp
   weights.cpp)

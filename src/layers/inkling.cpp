@@ -5,8 +5,8 @@
 #include "core/context_state.hpp"
 #include "layers/inkling_config.hpp"
 #include "layers/model_config.hpp"
+#include "layers/paged_pools.hpp"
 #include "layers/projection.hpp"
-#include "ops/checker.hpp"
 #include "ops/step_ops.hpp"
 
 namespace attnkit {
@@ -41,8 +41,8 @@ class InklingLayer final : public detail::LayerBody {
     const Tensor q = in_.part(joined, kQ).unflatten(1, {c.heads, c.dim});
     const Tensor r = in_.part(joined, kR).unflatten(1, {c.heads, c.profiles});
     const Tensor scaled_r = c.scaling_floor ? r : Tensor();
-    const auto [keys, values] = halves(step, cache, "kv");
-    const auto [k_history, v_history] = halves(step, cache, "conv");
+    const auto [keys, values] = pool_halves(step, cache, "kv", c.kv_heads, c.dim);
+    const auto [k_history, v_history] = pool_halves(step, cache, "conv", c.kv_heads, c.dim);
     const ops::KvCache kv{keys, values, cache.k_scale(), cache.v_scale()};
     ops::inkling_prepare(step, batch,
                          {.q = q,
@@ -74,17 +74,6 @@ class InklingLayer final : public detail::LayerBody {
 
  private:
   enum InputPart : std::uint8_t { kQ, kK, kV, kR };
-
-  // The k and v at the start of each row of a pool. What follows them is not ours.
-  std::pair<Tensor, Tensor> halves(const Step& step, const Cache& cache, const char* name) const {
-    const std::int64_t dim = config_.dim;
-    const Tensor& pool = cache.pool(name);
-    const ops::Checker check(step, "cache");
-    check.shape(name, pool, {{"pages"}, {"kv_heads", config_.kv_heads}, {"page_size"}, {"row"}});
-    check.that(pool.size(3) >= 2 * dim, name, " needs rows of at least 2 * head_dim=", 2 * dim,
-               ", got shape ", pool.shape());
-    return {pool.slice(3, 0, dim), pool.slice(3, dim, dim)};
-  }
 
   InklingConfig config_;
   DType working_type_;

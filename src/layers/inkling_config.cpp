@@ -5,9 +5,9 @@
 #include <cmath>
 
 #include "core/attention_calls.hpp"
-#include "core/elements.hpp"
 #include "core/fail.hpp"
 #include "layers/model_config.hpp"
+#include "layers/paged_pools.hpp"
 #include "ops/rows.hpp"
 
 namespace attnkit {
@@ -45,15 +45,6 @@ void read_scaling(const Json& fields, InklingConfig& config) {
     alpha.reject(concat("from ", -kMaxScalingAlpha, " to ", kMaxScalingAlpha));
   }
   config.scaling_alpha = static_cast<float>(alpha.number());
-}
-
-PoolSpec paged_pool(const InklingConfig& config, const char* name, DType dtype, std::int64_t pages,
-                    std::int64_t page_size) {
-  require(page_size >= 1 && page_size <= INT_MAX, "the page size of pool '", name,
-          "' must be from 1 to ", INT_MAX, ", got ", page_size);
-  require(pages >= 0 && pages <= INT_MAX / page_size, "pool '", name, "' holds at most ", INT_MAX,
-          " tokens, got ", pages, " pages of ", page_size);
-  return {name, dtype, {pages, config.kv_heads, page_size, 2 * config.dim}};
 }
 
 }  // namespace
@@ -101,20 +92,10 @@ InklingConfig InklingConfig::share(int ranks) const {
 }
 
 CacheSpec InklingConfig::cache_spec(const CacheOptions& options, DType working_type) const {
-  const DType kv_type = options.kv_dtype.value_or(working_type);
-  const bool fp8 = kv_type == DType::kF8E4M3;
-  require(fp8 || kv_type == working_type ||
-              (is_floating(kv_type) && size_of(kv_type) < size_of(working_type)),
-          "kv_dtype must be f8, the layer's ", working_type, " or a narrower type, got ", kv_type);
-  for (const float scale : {options.k_scale, options.v_scale}) {
-    require(fp8 || scale == 1, "k_scale and v_scale are only for an FP8 cache");
-    require(scale > 0 && std::isnormal(scale), "k_scale and v_scale must be positive, got ", scale);
-  }
-  return {.pools = {paged_pool(*this, "kv", kv_type, options.pages, options.page_size),
-                    paged_pool(*this, "conv", working_type, options.conv_pages,
-                               options.conv_page_size)},
-          .k_scale = options.k_scale,
-          .v_scale = options.v_scale};
+  CacheSpec spec = kv_cache_spec(options, kv_heads, dim, working_type);
+  spec.pools.push_back(
+      paged_pool("conv", working_type, options.conv_pages, options.conv_page_size, kv_heads, dim));
+  return spec;
 }
 
 }  // namespace attnkit

@@ -17,25 +17,13 @@ using detail::LayerBody;
 
 constexpr std::int64_t kPlanningDrafts = 1;
 
-// Runs `work`, and puts the layer's index in front of any error.
-template <class Work>
-auto in_layer(int index, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    fail(error.kind(), "layer ", index, ": ", error.what());
-  }
-}
-
 const LayerBody& checked(const std::shared_ptr<const LayerBody>& body) {
   require(body != nullptr, "the layer was moved from");
   return *body;
 }
 
 void check_options(const LayerOptions& options, Device device) {
-  require(options.dtype == DType::kF64 ? device.kind == DeviceKind::kReference
-                                       : is_floating(options.dtype),
-          "dtype must be bf16, f16 or f32 on ", device, ", got ", options.dtype);
+  check_layer_dtype(options.dtype, device);
   const int ranks = options.tensor_parallel_size;
   require(ranks >= 1, "tensor_parallel_size must be at least 1, got ", ranks);
   require(options.tensor_parallel_rank >= 0 && options.tensor_parallel_rank < ranks,
@@ -136,6 +124,11 @@ std::size_t plan_workspace(const LayerBody& body, Context& context, std::int64_t
 }
 
 }  // namespace
+
+void check_layer_dtype(DType dtype, Device device) {
+  require(dtype == DType::kF64 ? device.kind == DeviceKind::kReference : is_floating(dtype),
+          "dtype must be bf16, f16 or f32 on ", device, ", got ", dtype);
+}
 
 std::vector<LayerInfo> describe_layers(const Checkpoint& checkpoint) {
   const ModelConfig model(config_of(checkpoint));

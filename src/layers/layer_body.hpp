@@ -36,6 +36,18 @@ class detail::LayerBody {
   Identity identity_;
 };
 
+/// Runs `work`, and puts the layer's index in front of any error.
+template <class Work>
+auto in_layer(int index, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail(error.kind(), "layer ", index, ": ", error.what());
+  }
+}
+
+void check_layer_dtype(DType dtype, Device device);
+
 /// A layer as its config describes it.
 class Blueprint {
  public:

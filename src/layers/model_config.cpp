@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "layers/inkling_config.hpp"
+#include "layers/static_config.hpp"
 
 namespace attnkit {
 namespace {
@@ -64,6 +65,16 @@ LayerTypes inkling_mtp_types(const Json& config, const Json& fields) {
                        count ? count.integer(0, ModelConfig::kMaxLayers) : 0);
 }
 
+LayerTypes types_by_window_layers(const Json& fields, int count) {
+  constexpr std::int64_t kUsualFullLayers = 28;
+  LayerTypes types(count, kFull);
+  if (!fields["use_sliding_window"] || !fields["use_sliding_window"].boolean()) return types;
+  const Json given = fields["max_window_layers"];
+  const std::int64_t full = given ? given.integer(0, INT32_MAX) : kUsualFullLayers;
+  for (std::int64_t i = full; i < count; ++i) types[i] = kSlidingAttention;
+  return types;
+}
+
 struct Family {
   std::string_view model_type;
   std::string_view layer_type;  // which of the model's layers `read` describes
@@ -78,7 +89,11 @@ constexpr Family inkling(std::string_view model_type) {
           types_by_local_ids, kInklingLocal,  inkling_mtp_types};
 }
 
-constexpr std::array<Family, 9> kFamilies = {{
+constexpr Family static_family(std::string_view model_type) {
+  return {model_type, kFull, read_static, types_by_window_layers, kSlidingAttention};
+}
+
+constexpr std::array<Family, 12> kFamilies = {{
     {"kimi_linear", kLinear, read_kimi_linear, types_by_kimi_lists},
     {"glm5_next", kLinear, read_glm5_next, types_by_interval},
     {"qwen3_next", kLinear, read_qwen3_next, types_by_interval},
@@ -88,6 +103,9 @@ constexpr std::array<Family, 9> kFamilies = {{
     inkling("inkling"),
     inkling("inkling_model"),
     inkling("inkling_mm_model"),
+    static_family("llama"),
+    static_family("qwen2"),
+    static_family("qwen3"),
 }};
 
 const Family* find_family(std::string_view model_type) {

@@ -18,6 +18,7 @@ class ModelConfig {
 
   explicit ModelConfig(const Json& config);
 
+  const std::string& model_type() const { return model_type_; }
   int layer_count() const { return static_cast<int>(layer_types_.size()); }
   /// Those that follow are multi-token-prediction layers.
   int main_layer_count() const { return main_layer_count_; }
@@ -44,5 +45,6 @@ std::unique_ptr<Blueprint> read_glm5_next(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_qwen3_next(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_qwen3_5(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_inkling(const ModelConfig& model, int index);
+std::unique_ptr<Blueprint> read_static(const ModelConfig& model, int index);
 
 }  // namespace attnkit

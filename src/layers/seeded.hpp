@@ -27,6 +27,13 @@ std::string kda_config(const DeltaSizes& sizes = kKimiLinear48B,
 /// The same for Inkling, with the default scaling_alpha and epsilon.
 std::string inkling_config(const InklingConfig& layer = kInklingGlobalLayer);
 
+/// The config.json of Llama 3.2 1B, cut to one layer.
+constexpr const char* kLlama1BConfig = R"({
+  "model_type": "llama", "num_hidden_layers": 1, "hidden_size": 2048, "num_attention_heads": 32,
+  "num_key_value_heads": 8, "max_position_embeddings": 131072, "rope_theta": 5e5,
+  "rope_scaling": {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1,
+                   "high_freq_factor": 4, "original_max_position_embeddings": 8192}})";
+
 /// Owns bf16 tensors for one layer of the config, named and laid out as in released files. They
 /// depend only on the arguments, and are scaled for inputs of unit variance.
 Checkpoint seeded_checkpoint(const std::string& config_json, int layer = 0, std::uint64_t seed = 0);

@@ -63,6 +63,8 @@ struct WeightTable {
   std::int64_t kv_heads = 1;  // for Split::kKvRows
   /// Where the released files keep the layer, if not under a usual prefix.
   std::string own_prefix;
+  /// Tensors that some files have, and that follow from the config.
+  std::vector<std::string> ignored;
 };
 
 }  // namespace attnkit

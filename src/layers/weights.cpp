@@ -27,6 +27,7 @@ Found find_tensors(const Checkpoint& checkpoint, int index, const WeightTable& t
     for (const std::string& name : names) {
       if (name.starts_with(prefix)) found.names.push_back(name.substr(prefix.size()));
     }
+    for (const std::string& name : table.ignored) std::erase(found.names, name);
     if (!found.names.empty()) return found;
   }
   fail(ErrorKind::kInvalidArgument,

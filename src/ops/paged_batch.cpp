@@ -147,4 +147,9 @@ void check_batch_contents(const Checker& check, const PagedAttentionCall& call) 
   });
 }
 
+void check_stores(const Checker& check, const PageMap& kv_pages, const PagedSequences& sequences) {
+  check_writes(check, kKvTable, kv_pages, sequences,
+               [&](int index, int row, int at) { return kv_pages.destination(index, row, at); });
+}
+
 }  // namespace attnkit::ops

@@ -29,5 +29,7 @@ void set_context_bounds(const Checker& check, const Batch& batch, const PageMap&
 /// For a batch on the CPU: the lengths, and every table entry that the call will use.
 void check_batch_contents(const Checker& check, const InklingPrepareCall& call);
 void check_batch_contents(const Checker& check, const PagedAttentionCall& call);
+/// Only where the new tokens go in the KV pools.
+void check_stores(const Checker& check, const PageMap& kv_pages, const PagedSequences& sequences);
 
 }  // namespace attnkit::ops

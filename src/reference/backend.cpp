@@ -45,6 +45,16 @@ class ReferenceBackend final : public Backend {
     step.log.ran("reference_paged_attention");
     if (!step.planning) reference::paged_attention(call);
   }
+
+  void rotate(Step& step, const RotateCall& call) override {
+    step.log.ran("reference_rotate");
+    if (!step.planning) reference::rotate(call);
+  }
+
+  void masked_attention(Step& step, const MaskedAttentionCall& call) override {
+    step.log.ran("reference_masked_attention");
+    if (!step.planning) reference::masked_attention(call);
+  }
 };
 
 }  // namespace

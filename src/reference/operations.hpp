@@ -18,5 +18,7 @@ void delta_rule(const DeltaRuleCall& call);
 void gated_norm(const NormCall& call);
 void inkling_prepare(const InklingPrepareCall& call);
 void paged_attention(const PagedAttentionCall& call);
+void rotate(const RotateCall& call);
+void masked_attention(const MaskedAttentionCall& call);
 
 }  // namespace attnkit::reference

@@ -29,18 +29,6 @@ Vector bias_by_distance(const BiasPart& bias, int row, int head, int distances) 
   return values;
 }
 
-// Turns logits into probabilities, and returns their log-sum-exp.
-double softmax(Vector& logits) {
-  const double largest = std::ranges::max(logits);
-  double sum = 0;
-  for (double& logit : logits) {
-    logit = std::exp(logit - largest);
-    sum += logit;
-  }
-  for (double& weight : logits) weight /= sum;
-  return largest + std::log(sum);
-}
-
 void store_log_sum_exp(const PagedAttentionCall& call, int row, int head, double value) {
   if (call.has_log_sum_exp) store_head(call.log_sum_exp, row, head, {value});
 }

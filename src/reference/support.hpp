@@ -1,6 +1,7 @@
 // What the reference operations share: access to rows, two activations, and threads.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <exception>
@@ -20,6 +21,18 @@ inline double sum_of_squares(const Vector& values) {
   double sum = 0;
   for (const double value : values) sum += value * value;
   return sum;
+}
+
+/// Turns logits into probabilities, and returns their log-sum-exp.
+inline double softmax(Vector& logits) {
+  const double largest = std::ranges::max(logits);
+  double sum = 0;
+  for (double& logit : logits) {
+    logit = std::exp(logit - largest);
+    sum += logit;
+  }
+  for (double& weight : logits) weight /= sum;
+  return largest + std::log(sum);
 }
 
 inline double rounded_to(DType dtype, double value) {

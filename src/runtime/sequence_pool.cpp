@@ -28,7 +28,7 @@ struct Share {
 };
 
 // One Layer::forward. Its part of the table holds the offsets, then the slots, or else the context
-// lengths and the two page tables.
+// lengths, the first positions and the two page tables.
 struct Pass {
   std::int64_t first_row = 0;
   std::int64_t rows = 0;
@@ -155,6 +155,10 @@ void add_page_tables(const PoolState& pool, std::span<const Share> shares, Pass&
     call.table.push_back(static_cast<std::int32_t>(context));
     pass.max_context = std::max(pass.max_context, context);
   }
+  for (const Share& share : shares) {
+    const std::int64_t first = first_column(share) * page_size;
+    call.table.push_back(static_cast<std::int32_t>(std::min<std::int64_t>(first, INT32_MAX)));
+  }
   if (call.for_graph) {
     const std::int64_t most = pool.options.tokens;
     pass.max_context = window ? std::min(most, reach + page_size - 1 + pass.max_length) : most;
@@ -201,6 +205,7 @@ Batch batch_of(const Pass& pass, const Tensor& table, bool paged) {
   Batch batch{.offsets = take(pass.sequences + 1), .max_length = pass.max_length};
   (paged ? batch.context_lengths : batch.slots) = take(pass.sequences);
   if (!paged) return batch;
+  batch.first_positions = take(pass.sequences);
   for (PageTable* pages : {&batch.kv_pages, &batch.conv_pages}) {
     pages->pages = take(pass.sequences * pass.columns).reshape({pass.sequences, pass.columns});
   }

@@ -144,7 +144,7 @@ TEST_F(CliTest, AWriteThatFailsHalfwayKeepsTheOldFile) {
 
 TEST_F(CliTest, CheckCountsAnUnsupportedCaseAsSkipped) {
   folder.write("other/case.json", R"({"layer": 1})");
-  folder.write("other/config.json", R"({"model_type": "llama", "num_hidden_layers": 2})");
+  folder.write("other/config.json", R"({"model_type": "gpt2", "num_hidden_layers": 2})");
   const Outcome both = attnkit("check .");
   EXPECT_EQ(both.status, 0) << both.out << both.err;
   EXPECT_THAT(both.out, HasSubstr("1 passed, 0 failed, 1 skipped"));

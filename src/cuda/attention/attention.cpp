@@ -35,6 +35,7 @@ Plan make_plan(Arena& arena, const Gpu& gpu, const PagedAttentionCall& call) {
 void load_attention_kernels(const Gpu& gpu) {
   attention::load_prepare();
   attention::load_general();
+  attention::load_static();
   attention::load_decode();
   attention::load_finish();
   gpu.hopper() ? attention::load_hopper_prefill() : attention::load_portable_prefill();
@@ -59,6 +60,16 @@ void run_paged_attention(Step& step, const Gpu& gpu, const PagedAttentionCall& c
   if (!route.prefill) return;
   gpu.hopper() ? attention::launch_hopper_prefill(step, gpu, plan, route.box_rows)
                : attention::launch_portable_prefill(step, gpu, plan);
+}
+
+void run_rotate(Step& step, const Gpu& gpu, const RotateCall& call) {
+  step.log.ran("cuda_rotate");
+  attention::launch_rotate(step, gpu, call);
+}
+
+void run_masked_attention(Step& step, const Gpu& gpu, const MaskedAttentionCall& call) {
+  step.log.ran("cuda_masked_attention");
+  attention::launch_masked(step, gpu, call);
 }
 
 }  // namespace attnkit::cuda

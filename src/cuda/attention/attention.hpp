@@ -1,7 +1,7 @@
-// Paged attention and Inkling's preparation, as the back end sees them.
+// The attention layers' operations, as the back end sees them.
 #pragma once
 
-#include "core/attention_calls.hpp"
+#include "core/static_calls.hpp"
 #include "core/step.hpp"
 #include "cuda/gpu.hpp"
 
@@ -12,5 +12,7 @@ void load_attention_kernels(const Gpu& gpu);
 
 void run_inkling_prepare(Step& step, const Gpu& gpu, const InklingPrepareCall& call);
 void run_paged_attention(Step& step, const Gpu& gpu, const PagedAttentionCall& call);
+void run_rotate(Step& step, const Gpu& gpu, const RotateCall& call);
+void run_masked_attention(Step& step, const Gpu& gpu, const MaskedAttentionCall& call);
 
 }  // namespace attnkit::cuda

@@ -6,6 +6,11 @@
 #include "cuda/choice.hpp"
 #include "cuda/gpu.hpp"
 
+namespace attnkit {
+struct RotateCall;
+struct MaskedAttentionCall;
+}  // namespace attnkit
+
 namespace attnkit::cuda::attention {
 
 void load_prepare();
@@ -14,6 +19,10 @@ void launch_prepare(const Step& step, const Gpu& gpu, const InklingPrepareCall& 
 
 void load_general();
 void launch_general(const Step& step, const Gpu& gpu, const PagedAttentionCall& call);
+
+void load_static();
+void launch_rotate(const Step& step, const Gpu& gpu, const RotateCall& call);
+void launch_masked(const Step& step, const Gpu& gpu, const MaskedAttentionCall& call);
 
 void load_decode();
 void launch_decode(const Step& step, const Gpu& gpu, const Plan& plan);
