@@ -9,12 +9,12 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Case:
     name: str
-    kind: str  # "gdn", "kda" or "inkling"
+    kind: str  # "gdn", "kda", "inkling" or "static"
     scope: str  # "core", "mixer" or "layer"
     phase: str  # "prefill", "decode" or "verify"
     hidden: int
-    conv_width: int
     lengths: list[int]
+    conv_width: int = 0
 
     # GDN and KDA
     key_heads: int = 0
@@ -22,7 +22,7 @@ class Case:
     key_dim: int = 0
     value_dim: int = 0
 
-    # Inkling
+    # Inkling and static
     heads: int = 0
     kv_heads: int = 0
     dim: int = 0
@@ -31,6 +31,7 @@ class Case:
     local: bool = False
     past: int = 0  # cached tokens in each sequence
     kv_dtype: str = "bf16"
+    slots: int = 0  # of a static cache
 
     @property
     def sequences(self) -> int:
@@ -51,7 +52,7 @@ class Case:
 
     @property
     def state_bytes(self) -> int:
-        if self.kind == "inkling":
+        if self.kind in ("inkling", "static"):
             keys = self.sequences * (self.seen_past + self.lengths[0])
             return keys * self.kv_heads * 2 * self.dim * 2
         return 4 * self.sequences * self.value_heads * self.key_dim * self.value_dim

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,10 +16,9 @@ from peers.timing import Calls
 def configurations(run: Run, case: Case) -> Iterator[tuple[str, Calls]]:
     # transformers hands its work to FLA if it can import it, even on the CPU, where that fails.
     sys.modules["fla"] = None  # type: ignore[assignment]
-    if case.kind == "inkling":
-        from peers import transformers_inkling
-
-        yield from transformers_inkling.configurations(run, case)
+    if case.kind in ("inkling", "static"):
+        peer = importlib.import_module(f"peers.transformers_{case.kind}")
+        yield from peer.configurations(run, case)
         return
     from transformers import DynamicCache
 

@@ -13,8 +13,10 @@ add_executable(attnkit_cli
   bench/measure.cpp
   bench/op_workload.cpp
   bench/report.cpp
+  bench/static_workload.cpp
   check.cpp
   feed.cpp
+  feed_static.cpp
   info.cpp
   main.cpp
   run.cpp)

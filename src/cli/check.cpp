@@ -10,6 +10,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/feed.hpp"
+#include "cli/feed_static.hpp"
 #include "core/elements.hpp"
 #include "core/fail.hpp"
 #include "io/json.hpp"
@@ -143,6 +144,41 @@ bool check_schedule(Context& context, const Layer& layer, const Tensor& input,
   return passed;
 }
 
+// Both cache styles, with each step length and each layout.
+bool check_steps(Context& context, const Checkpoint& checkpoint, const Layer& layer,
+                 const Tensor& input, const Tensor& expected, double limit) {
+  struct Form {
+    const char* name;
+    std::int64_t length;
+    StaticLayerOptions layer;
+    StaticOptions cache;
+  };
+  const std::array<Form, 6> forms = {
+      {{"", 1},
+       {"", 256},
+       {" split", 7, {}, {.split_heads = true}},
+       {" transposed", 32, {}, {.transposed_keys = true}},
+       {" interleaved", 16, {.rope_layout = RopeLayout::kInterleaved}},
+       {" masked softmax", 5, {.masked_softmax = true}}}};
+  bool passed = true;
+  for (const CacheStyle style : {CacheStyle::kShiftPointer, CacheStyle::kSmartMask}) {
+    for (Form form : forms) {
+      form.layer.dtype = form.cache.cache_dtype = layer.dtype();
+      form.cache.style = style;
+      form.cache.step_lengths = {form.length};
+      const Buffer output = feed_static(context, checkpoint, layer.info().index, input,
+                                        std::array{form.length}, form.layer, form.cache);
+      const double error = relative_error(context, "output", output.tensor(), expected);
+      passed = passed && error <= limit;
+      print_row(
+          to_string(context.device()), to_string(layer.dtype()),
+          concat(style == CacheStyle::kSmartMask ? "ring " : "shift ", form.length, form.name),
+          std::array{scientific(error)}, scientific(limit), error <= limit ? "ok" : "FAILED");
+    }
+  }
+  return passed;
+}
+
 void check_case(const fs::path& folder, std::vector<Context>& contexts,
                 const std::vector<DType>& dtypes, Tally& tally) {
   const Json description = Json::read(folder / kCaseFile);
@@ -178,6 +214,8 @@ void check_case(const fs::path& folder, std::vector<Context>& contexts,
       for (const Schedule& schedule : schedules) {
         passed = check_schedule(context, layer, input, io, schedule, limit) && passed;
       }
+      if (info.kind != "static") continue;
+      passed = check_steps(context, checkpoint, layer, input, io.tensor("output"), limit) && passed;
     }
   }
   ++(passed ? tally.passed : tally.failed);

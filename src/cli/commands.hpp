@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "attnkit/tensor.hpp"
+#include "attnkit/static_manager.hpp"
 
 namespace attnkit::cli {
 
@@ -26,6 +26,7 @@ struct RunOptions {
   std::vector<std::int64_t> chunks;  // empty for pieces of a size that suits the device
   int page_size = 0;
   std::optional<DType> kv_dtype;
+  std::optional<CacheStyle> cache_style;  // runs fixed-shape steps
   bool use_topk = false;
   int tensor_ranks = 1;
   int prefill_ranks = 1;

@@ -53,6 +53,12 @@ DType parse_cache_type(const std::string& name) {
   return parse_dtype(name);
 }
 
+CacheStyle parse_cache_style(const std::string& name) {
+  require(name == "shift_pointer" || name == "smart_mask",
+          "expected shift_pointer or smart_mask, got '", name, "'");
+  return name == "smart_mask" ? CacheStyle::kSmartMask : CacheStyle::kShiftPointer;
+}
+
 // An option that sets `target` to `parse(text)`. What that throws is a usage error.
 template <class Target, class Parse>
 CLI::Option* add_parsed(CLI::App& command, const std::string& name, Target& target, Parse parse,
@@ -98,10 +104,13 @@ void describe_run(CLI::App& run, RunOptions& options) {
              "Feed the sequence in calls of these lengths, repeating the list")
       ->type_name("N,N,...");
   add_integer(run, "--page-size", options.page_size, 1,
-              "Tokens in a page of Inkling's cache; default: 64");
+              "Tokens in a page of a KV cache; default: 64");
   add_parsed(run, "--kv-dtype", options.kv_dtype, parse_cache_type,
-             "The type of Inkling's cached keys and values; default: --dtype")
+             "The type of cached keys and values; default: --dtype")
       ->type_name("f8|bf16|f16|f32");
+  add_parsed(run, "--cache-style", options.cache_style, parse_cache_style,
+             "Run a static layer in fixed-shape steps on such a cache; default: a paged cache")
+      ->type_name("shift_pointer|smart_mask");
   run.add_flag("--use-topk", options.use_topk, "For sparse MLA, which is not supported yet");
   add_integer(run, "--tp", options.tensor_ranks, 1, "Tensor-parallel ranks; only 1 so far");
   add_integer(run, "--pcp", options.prefill_ranks, 1, "Prefill context ranks; only 1 so far");

@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/feed.hpp"
+#include "cli/feed_static.hpp"
 #include "core/fail.hpp"
 #include "io/atomic_file.hpp"
 
@@ -49,6 +50,20 @@ void warn_if_not_finite(const Tensor& output, DType dtype) {
             << "\n";
 }
 
+Buffer run_steps(Context& context, const Checkpoint& checkpoint, const Layer& layer,
+                 const Tensor& input, const RunOptions& options) {
+  constexpr std::int64_t kDefaultStep = 128;
+  const LayerInfo& info = layer.info();
+  require(info.kind == "static", "--cache-style does not apply to layer ", info.index, " (",
+          info.kind, "); it is for static layers");
+  require(options.page_size == 0, "--page-size and --cache-style exclude each other");
+  layer.cache_spec({.kv_dtype = options.kv_dtype});  // the same types as a paged cache
+  return feed_static(
+      context, checkpoint, info.index, input,
+      options.chunks.empty() ? std::vector{kDefaultStep} : options.chunks, {.dtype = layer.dtype()},
+      {.style = *options.cache_style, .cache_dtype = options.kv_dtype.value_or(layer.dtype())});
+}
+
 }  // namespace
 
 int run_layer(const RunOptions& options) {
@@ -77,11 +92,13 @@ int run_layer(const RunOptions& options) {
               << info.kind << "), whose cache has no pages\n";
   }
 
-  const FedSequence result = feed(
-      context, layer, input,
-      options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks, cache_options);
-  write_safetensors(options.output, {{"output", result.output.tensor()}});
-  warn_if_not_finite(result.output.tensor(), dtype);
+  const std::vector chunks =
+      options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks;
+  const Buffer output = options.cache_style
+                            ? run_steps(context, checkpoint, layer, input, options)
+                            : feed(context, layer, input, chunks, cache_options).output;
+  write_safetensors(options.output, {{"output", output.tensor()}});
+  warn_if_not_finite(output.tensor(), dtype);
   std::cout << "layer " << info.index << " (" << info.kind << ") on " << device << " in " << dtype
             << ": wrote output " << input.shape() << " to " << options.output << "\n";
   return 0;

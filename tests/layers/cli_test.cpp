@@ -41,6 +41,14 @@ class CliTest : public testing::Test {
     write_io();
   }
 
+  void use_paged_layer(const std::string& config) {
+    const Checkpoint checkpoint = seeded_checkpoint(config);
+    folder.write("case/config.json", config);
+    write_safetensors(folder / "case/model.safetensors", tensors_of(checkpoint));
+    io = {{"input", io["input"]}, {"output", reference_output(checkpoint, io["input"])}};
+    write_io();
+  }
+
   void write_io() const {
     Tensors tensors;
     for (const auto& [name, values] : io) tensors[name] = values.tensor();
@@ -125,6 +133,7 @@ TEST_F(CliTest, AFailedRunExitsWithOneAndLeavesNoFile) {
   expect_refusal(run + "--tp 2", 1, "multi-rank runs are not supported yet");
   expect_refusal(run + "--use-topk", 1, "--use-topk does not apply");
   expect_refusal(run + "--kv-dtype f8", 1, "--kv-dtype does not apply");
+  expect_refusal(run + "--cache-style smart_mask", 1, "--cache-style does not apply");
   expect_refusal(to + "absent/out", 1, "there is no folder");
   expect_refusal(to + "case/io.safetensors", 1, "is the input file");
   expect_refusal(to + "case/model.safetensors", 1, "is one of the model's files");
@@ -176,12 +185,7 @@ TEST_F(CliTest, CheckFailsOnAnyWrongResult) {
 }
 
 TEST_F(CliTest, RunsChecksAndDescribesAPagedLayer) {
-  const std::string config = inkling_config(kOddGlobal);
-  const Checkpoint checkpoint = seeded_checkpoint(config);
-  folder.write("case/config.json", config);
-  write_safetensors(folder / "case/model.safetensors", tensors_of(checkpoint));
-  io = {{"input", io["input"]}, {"output", reference_output(checkpoint, io["input"])}};
-  write_io();
+  use_paged_layer(inkling_config(kOddGlobal));
   const std::string run = kRun + std::string("--device cpu --page-size 5 --chunks 7,1,0,20");
   ASSERT_EQ(attnkit(run).status, 0);
   EXPECT_LE(output_error(), error_limit(DType::kF32));
@@ -192,6 +196,28 @@ TEST_F(CliTest, RunsChecksAndDescribesAPagedLayer) {
   io["output"].rows(44)[0] += 0.1;
   write_io();
   EXPECT_EQ(attnkit("check case --dtype f32").status, 1);
+}
+
+TEST_F(CliTest, RunsChecksAndDescribesAStaticLayer) {
+  use_paged_layer(R"({"model_type": "qwen3", "num_hidden_layers": 1, "hidden_size": 37,
+      "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 10,
+      "use_sliding_window": true, "max_window_layers": 0, "sliding_window": 9})");
+  const std::string run = kRun + std::string("--device cpu ");
+  for (const char* options : {"--page-size 4 --chunks 7,1", "--cache-style shift_pointer",
+                              "--cache-style smart_mask --chunks 7,1,0,20"}) {
+    ASSERT_EQ(attnkit(run + options).status, 0) << options;
+    EXPECT_LE(output_error(), error_limit(DType::kF32)) << options;
+    std::filesystem::remove(folder / "out");
+  }
+  expect_refusal(run + "--cache-style ring", 2, "expected shift_pointer or smart_mask");
+  expect_refusal(run + "--cache-style smart_mask --page-size 4", 1, "exclude each other");
+  expect_refusal(run + "--cache-style smart_mask --kv-dtype f8", 1, "has no FP8 cache");
+  EXPECT_THAT(attnkit("info case").out, HasSubstr("window 9"));
+  EXPECT_THAT(attnkit("check case").out,
+              testing::AllOf(HasSubstr("ring 32 transposed"), HasSubstr("1 passed, 0 failed")));
+  io["output"].rows(44)[0] += 0.1;
+  write_io();
+  EXPECT_THAT(attnkit("check case --dtype f32").out, testing::ContainsRegex("ring 1 [^\n]*FAILED"));
 }
 
 TEST_F(CliTest, InfoListsDevicesAndLayers) {

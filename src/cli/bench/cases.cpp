@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "core/fail.hpp"
+#include "layers/model_config.hpp"
 #include "layers/seeded.hpp"
 
 namespace attnkit::cli {
@@ -82,6 +83,29 @@ void add_inkling_cases(std::vector<BenchCase>& cases) {
   add("layer-decode-b32", Scope::kLayer, 32, 1, 4097);
 }
 
+void add_static_cases(std::vector<BenchCase>& cases) {
+  const StaticConfig llama =
+      StaticConfig::read(ModelConfig(Json::parse(kLlama1BConfig, "the config")), 0);
+  for (const int length : {128, 1}) {
+    cases.push_back({.name = length == 1 ? "static-layer-decode-b1" : "static-layer-128",
+                     .scope = Scope::kLayer,
+                     .phase = length == 1 ? Phase::kDecode : Phase::kPrefill,
+                     .lengths = {length},
+                     .suits_cpu = true,
+                     .past = 2048,
+                     .llama = llama,
+                     .slots = 4096});
+  }
+}
+
+Work static_work(const BenchCase& c, std::int64_t weights) {
+  const StaticConfig& s = *c.llama;
+  const std::int64_t pairs = c.tokens() * (2 * c.past + c.tokens() + 1) / 2;
+  return {static_cast<double>((2 * c.tokens() * s.hidden + weights) * kActivationBytes +
+                              c.state_bytes()),
+          static_cast<double>(4 * s.dim * s.heads * pairs + 2 * weights * c.tokens())};
+}
+
 // The bias's own products are left out, so that the floor is that of plain attention.
 Work attention_work(const BenchCase& c, std::int64_t weights) {
   const InklingConfig& s = *c.inkling;
@@ -115,6 +139,7 @@ std::int64_t BenchCase::pages_per_sequence() const {
 }
 
 std::int64_t BenchCase::state_bytes() const {
+  if (llama) return (past + tokens()) * llama->kv_heads * 2 * llama->dim * kActivationBytes;
   if (inkling) {
     const std::int64_t seen = std::min(past, inkling->window().value_or(past + 1) - 1);
     return sequences() * (seen + lengths.front()) * inkling->kv_heads * 2 * inkling->dim *
@@ -128,6 +153,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
   add_cases(false, cases);
   add_cases(true, cases);
   add_inkling_cases(cases);
+  add_static_cases(cases);
   std::set<std::string> selected;
   std::istringstream parts(std::string(filter) + (filter.ends_with(',') ? "" : ","));
   for (std::string part; std::getline(parts, part, ',');) {
@@ -148,6 +174,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
 Work compulsory_work(const BenchCase& bench_case, std::int64_t weights) {
   const BenchCase& c = bench_case;
   if (c.inkling) return attention_work(c, weights);
+  if (c.llama) return static_work(c, weights);
   const DeltaSizes& s = c.sizes;
   const std::int64_t values = s.values();
   const std::int64_t channels = s.channels();

@@ -8,6 +8,7 @@
 
 #include "layers/delta_mixer.hpp"
 #include "layers/inkling_config.hpp"
+#include "layers/static_config.hpp"
 
 namespace attnkit::cli {
 
@@ -34,12 +35,18 @@ struct BenchCase {
   std::optional<InklingConfig> inkling;
   std::int64_t past = 0;  // cached tokens in each sequence
   DType kv_dtype = DType::kBF16;
+  /// In place of those too: the step of a static layer, with a cache of `slots`.
+  std::optional<StaticConfig> llama;
+  std::int64_t slots = 0;
 
   std::int64_t sequences() const { return std::ssize(lengths); }
   std::int64_t tokens() const;
   /// A verify step stores a state for each token.
   int slots_per_sequence() const { return phase == Phase::kVerify ? lengths.front() : 1; }
-  std::int64_t hidden() const { return inkling ? inkling->hidden : sizes.hidden; }
+  std::int64_t hidden() const {
+    if (llama) return llama->hidden;
+    return inkling ? inkling->hidden : sizes.hidden;
+  }
   std::int64_t pages_per_sequence() const;
   /// Of one slot of each sequence, or of the keys and values that the call sees.
   std::int64_t state_bytes() const;

@@ -48,6 +48,13 @@ Json work_json(const BenchCase& c) {
                      {"local", s.local},
                      {"past", c.past},
                      {"kv_dtype", to_string(c.kv_dtype)}});
+  } else if (c.llama) {
+    work.update(Json{{"kind", "static"},
+                     {"heads", c.llama->heads},
+                     {"kv_heads", c.llama->kv_heads},
+                     {"dim", c.llama->dim},
+                     {"slots", c.slots},
+                     {"past", c.past}});
   } else {
     const DeltaSizes& s = c.sizes;
     work.update(Json{{"key_heads", s.key_heads},

@@ -38,5 +38,7 @@ std::unique_ptr<Workload> make_attention_workload(Context& context, const BenchC
                                                   std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_layer_workload(Context& context, const BenchCase& bench_case,
                                               std::int64_t rotation_bytes);
+std::unique_ptr<Workload> make_static_workload(Context& context, const BenchCase& bench_case,
+                                               std::int64_t rotation_bytes);
 
 }  // namespace attnkit::cli
