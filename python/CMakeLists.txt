@@ -9,7 +9,7 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "The binding needs nanobind: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp static_binding.cpp)
 target_link_libraries(_core PRIVATE attnkit attnkit_internal)
 
 set_target_properties(_core attnkit PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
+#include "static_binding.hpp"
 
 namespace attnkit {
 namespace {
@@ -77,6 +78,9 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("address",
                    [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.data()); })
       .def_prop_ro("dtype", [](const Tensor& self) { return to_string(self.dtype()); })
+      .def_prop_ro(
+          "strides",
+          [](const Tensor& self) { return Sizes(self.strides().begin(), self.strides().end()); })
       .def_prop_ro("shape", [](const Tensor& self) {
         return Sizes(self.shape().begin(), self.shape().end());
       });
@@ -184,6 +188,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_context(module);
   attnkit::bind_layer(module);
   attnkit::bind_pool(module);
+  attnkit::bind_static(module);
   module.def("version", attnkit::version);
   module.def("usable_devices", attnkit::usable_devices, attnkit::WithoutGil());
   module.def(

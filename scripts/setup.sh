@@ -99,13 +99,17 @@ build() {
   cmake --build build
 }
 
+install_package() {
+  say "Installing the Python package in .venv"
+  .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+    --config-settings=build-dir=build/wheel \
+    --config-settings=cmake.define.ATTNKIT_CUDA="$ATTNKIT_CUDA" .
+}
+
 # Builds the library with its tests, and installs the Python package in .venv.
 build_everything() {
   need_build_tools libgtest-dev libgmock-dev
   need_python_groups build test "$@"
   build -DATTNKIT_TESTS=ON
-  say "Installing the Python package in .venv"
-  .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
-    --config-settings=build-dir=build/wheel \
-    --config-settings=cmake.define.ATTNKIT_CUDA="$ATTNKIT_CUDA" .
+  install_package
 }

@@ -102,7 +102,7 @@ class Cache:
         "conv" is [width - 1, channels]: the latest inputs of the convolution, oldest first, with
         the channels of q (not in Inkling), then k, then v. KDA and GDN have "recurrent",
         [value_heads, value_dim, key_dim]. Inkling has "keys" and "values", [tokens, kv_heads, dim]:
-        those that later tokens will see.
+        those that later tokens will see. A static layer has only these two.
         """
         index = self._index(sequence)
         context = context_on(self._layer.device)

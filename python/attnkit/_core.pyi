@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import overload
 
 class UnsupportedError(ValueError, RuntimeError): ...
@@ -16,6 +16,8 @@ class Tensor:
     def dtype(self) -> str: ...
     @property
     def shape(self) -> list[int]: ...
+    @property
+    def strides(self) -> list[int]: ...
 
 class Buffer:
     @property
@@ -78,6 +80,113 @@ class Pool:
     def run(
         self, context: Context, plan: Plan, table: int, x: Tensor, y: Tensor, commit: bool, /
     ) -> None: ...
+
+class Checkpoint:
+    @staticmethod
+    def open(folder: bytes, /) -> Checkpoint: ...
+    @staticmethod
+    def from_memory(config: str, tensors: Mapping[str, Tensor], /) -> Checkpoint: ...
+    @property
+    def hidden_size(self) -> int: ...
+
+class StaticModel:
+    vocab_size: int
+    layers: list[tuple[int, int, int | None]]
+    @staticmethod
+    def describe(checkpoint: Checkpoint, /) -> StaticModel: ...
+
+class StaticLayer:
+    @staticmethod
+    def load(
+        context: Context,
+        checkpoint: Checkpoint,
+        index: int,
+        dtype: str,
+        interleaved_weights: bool,
+        interleaved: bool,
+        norm_after_rope: bool,
+        masked_softmax: bool,
+        /,
+    ) -> StaticLayer: ...
+    @property
+    def device(self) -> str: ...
+    def step(
+        self, context: Context, x: Tensor, io: Sequence[Tensor | None], y: Tensor, /
+    ) -> None: ...
+
+class NgramPool:
+    def __init__(self, vocab_size: int, ngram: int, branches: int, /) -> None: ...
+    def add(self, text: Sequence[int], /) -> None: ...
+    def continuations(self, token: int, /) -> list[int]: ...
+
+_OnStep = Callable[[int], None]
+_OnToken = Callable[[int], bool]
+_Generation = tuple[list[int], int, int]
+
+class StaticManager:
+    def __init__(
+        self,
+        model: StaticModel,
+        step_lengths: Sequence[int],
+        cache_lengths: Sequence[int],
+        batch: int,
+        ring: bool,
+        evict: bool,
+        split_heads: bool,
+        transposed_keys: bool,
+        last_logits_only: bool,
+        interleaved: bool,
+        dtype: str,
+        cache_dtype: str,
+        mask_dtype: str,
+        mask_visible: float,
+        mask_hidden: float,
+        /,
+    ) -> None: ...
+    @property
+    def position(self) -> int: ...
+    @property
+    def room(self) -> int: ...
+    def reset(self) -> None: ...
+    def inputs(self, length: int, /) -> list[tuple[str, Tensor]]: ...
+    def outputs(self, length: int, /) -> list[tuple[str, Tensor]]: ...
+    def layer(self, length: int, number: int, /) -> list[Tensor]: ...
+    def prepare(self, rows: int, /) -> int: ...
+    def prepare_links(self, offsets: Sequence[int], sees: Sequence[int], /) -> int: ...
+    def commit(self, first_row: int, rows: int, /) -> None: ...
+    def prefill(
+        self, model: _OnStep, tokens: Sequence[int], on_logits: Callable[[Tensor], None], /
+    ) -> None: ...
+    def decode(
+        self,
+        model: _OnStep,
+        token: int,
+        max_tokens: int,
+        stop_tokens: Sequence[int],
+        on_token: _OnToken,
+        /,
+    ) -> _Generation: ...
+    def sample(
+        self,
+        model: _OnStep,
+        token: int,
+        max_tokens: int,
+        stop_tokens: Sequence[int],
+        on_token: _OnToken,
+        sampler: Callable[[Tensor], int],
+        /,
+    ) -> _Generation: ...
+    def decode_lookahead(
+        self,
+        model: _OnStep,
+        token: int,
+        max_tokens: int,
+        stop_tokens: Sequence[int],
+        on_token: _OnToken,
+        pool: NgramPool,
+        window: int,
+        /,
+    ) -> _Generation: ...
 
 def version() -> str: ...
 def usable_devices() -> list[str]: ...

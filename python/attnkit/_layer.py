@@ -62,7 +62,7 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        """One of "kda" (Kimi Delta Attention), "gdn" (Gated DeltaNet) and "inkling"."""
+        """One of "kda" (Kimi Delta Attention), "gdn" (Gated DeltaNet), "inkling" and "static"."""
         return self._native.kind
 
     @property
