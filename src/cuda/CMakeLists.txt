@@ -29,7 +29,8 @@ endfunction()
 # A library of its own, which libattnkit opens on first use.
 add_library(attnkit_cuda MODULE
   backend.cpp choice.cpp device.cpp launch.cpp linear.cpp recording.cpp)
-attnkit_cuda_sources(attnkit_cuda conv.cu norm.cu recurrent/general.cu recurrent/tuned.cu)
+attnkit_cuda_sources(attnkit_cuda
+  conv.cu norm.cu skinny_linear.cu recurrent/general.cu recurrent/tuned.cu)
 target_link_libraries(attnkit_cuda PRIVATE
   attnkit attnkit_internal CUDA::cudart_static CUDA::cublasLt)
 # The host process may hold another CUDA runtime, which must not meet ours.

@@ -65,6 +65,17 @@ Access choose_norm(const NormCall& call, KernelLog& log) {
   return Access::kScalar;
 }
 
+const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs) {
+  constexpr std::int64_t kMaxSide = 1 << 30;
+  if (input.size(0) > kMaxSkinnyTokens) return "there are over 8 tokens";
+  if (input.dtype() == DType::kF32) return "fp32 activations are too precise for tensor cores";
+  if (input.size(1) > kMaxSide || outputs > kMaxSide) return "the matrix is too large";
+  const Rows rows{.data = input.data(),
+                  .token_stride = input.size(0) > 1 ? input.stride(0) : 0,
+                  .dtype = input.dtype()};
+  return vectors_decline({rows}, static_cast<int>(input.size(1)));
+}
+
 RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, KernelLog& log) {
   const char* useless = chunks_are_useless(call.sequences);
   const char* refusal = useless != nullptr ? useless : chunked_refusal;

@@ -17,6 +17,15 @@ class alignas(16) ConvWindow {
     Bits rows[kPast] = {};
   };
 
+  static __device__ void prefetch(const ConvPart& conv, int slot, int channel) {
+    ptx::prefetch_l2(conv.weight + std::int64_t{channel} * conv.width);
+    const HistoryPool& pool = conv.history;
+#pragma unroll 1
+    for (int row = 0; row + 1 < conv.width; ++row) {
+      ptx::prefetch_l2(address_of(pool.data, pool.dtype, pool.offset(slot, row, channel)));
+    }
+  }
+
   __device__ void load_filter(const ConvPart& conv, int channel) {
     const float* weights = conv.weight + std::int64_t{channel} * conv.width;
     if (kWidth == 4 && conv.width == 4 &&

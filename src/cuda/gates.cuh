@@ -6,6 +6,7 @@
 
 #include "core/calls.hpp"
 #include "cuda/ptx/approximate.cuh"
+#include "cuda/ptx/async_copy.cuh"
 
 namespace attnkit::cuda {
 
@@ -68,6 +69,12 @@ __device__ __forceinline__ float write_strength(const DeltaRuleCall& call, float
 struct ChannelGate {
   float a_log = 0;
   float dt_bias = 0;
+
+  static __device__ void prefetch(const DeltaRuleCall& call, int head, int channel) {
+    if (call.decay_gate == ops::DecayGate::kIdentity) return;
+    ptx::prefetch_l2(call.a_log + head);
+    ptx::prefetch_l2(call.dt_bias + (call.per_channel ? head * call.key_dim + channel : head));
+  }
 
   __device__ void load(const DeltaRuleCall& call, int head, int channel) {
     if (call.decay_gate == ops::DecayGate::kIdentity) return;

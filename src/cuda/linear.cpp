@@ -9,6 +9,9 @@
 
 #include "core/elements.hpp"
 #include "core/fail.hpp"
+#include "cuda/choice.hpp"
+#include "cuda/refusals.hpp"
+#include "cuda/skinny_linear.hpp"
 
 namespace attnkit::cuda {
 namespace {
@@ -91,7 +94,8 @@ std::unique_ptr<PackedMatrix> upload_matrix(int index, std::span<const Tensor> b
 
 // The workspace sizes are those that cuBLAS recommends.
 Projector::Projector(const Gpu& gpu)
-    : workspace_bytes_((gpu.compute_capability >= 90 ? 32 : 4) * kMiB) {
+    : gpu_(gpu), workspace_bytes_((gpu.compute_capability >= 90 ? 32 : 4) * kMiB) {
+  load_skinny_linear();
   cublasLtHandle_t handle = nullptr;
   check(cublasLtCreate(&handle), "start");
   handle_.reset(handle);
@@ -168,6 +172,10 @@ void Projector::run(Step& step, const LinearCall& call) {
           " and ", output.dtype());
   const Arena::Scope scope(step.arena);
   void* workspace = step.arena.take(workspace_bytes_);
+  if (accepts(step.log, "cuda.skinny_linear", skinny_linear_declines(input, weight->outputs()))) {
+    run_skinny_linear(step, gpu_, input, weights, bias, output);
+    return;
+  }
   step.log.ran("cublaslt_linear");
   if (!step.has_data) return;
 

@@ -1,4 +1,4 @@
-// Projections through cuBLASLt.
+// Projections: through cuBLASLt, unless there are few tokens.
 #pragma once
 
 #include <cublasLt.h>
@@ -56,6 +56,7 @@ class Projector {
   Plan make_plan(const Problem& problem) const;
   const Plan& plan_for(const Problem& problem);
 
+  Gpu gpu_;
   std::size_t workspace_bytes_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   Product product_;

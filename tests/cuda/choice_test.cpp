@@ -181,5 +181,17 @@ TEST_F(ChoiceTest, NormNeedsWholeAlignedVectors) {
   EXPECT_EQ(choose_norm(call, fresh_log()), Access::kScalar);
 }
 
+TEST(SkinnyLinearChoice, TakesFewAlignedRowsOf16BitValues) {
+  const auto declines = [](DType dtype, std::int64_t tokens, std::int64_t inputs, int offset = 0) {
+    return skinny_linear_declines(Tensor(misaligned_by(offset), dtype, {tokens, inputs}), 100);
+  };
+  EXPECT_EQ(declines(DType::kBF16, 1, 2048), nullptr);
+  EXPECT_EQ(declines(DType::kF16, kMaxSkinnyTokens, 8), nullptr);
+  EXPECT_THAT(declines(DType::kBF16, kMaxSkinnyTokens + 1, 2048), HasSubstr("tokens"));
+  EXPECT_THAT(declines(DType::kF32, 1, 2048), HasSubstr("fp32"));
+  EXPECT_THAT(declines(DType::kBF16, 1, 2044), HasSubstr("aligned"));
+  EXPECT_THAT(declines(DType::kBF16, 1, 2048, 2), HasSubstr("aligned"));
+}
+
 }  // namespace
 }  // namespace attnkit::cuda

@@ -90,13 +90,13 @@ using Linear = TargetTest;
 TEST_P(Linear, TokenCounts) {
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
     expect_linear_matches(context(),
-                          {.dtype = dtype, .tokens = {0, 1, 2, 3, 4, 7, 8, 17, 32, 65, 300}});
+                          {.dtype = dtype, .tokens = {0, 1, 2, 3, 4, 7, 8, 9, 17, 32, 65, 300}});
   }
 }
 
 TEST_P(Linear, Sizes) {
   for (const auto& [inputs, outputs] :
-       {std::pair{1, 1}, {7, 33}, {129, 5}, {128, 1000}, {2304, 136}}) {
+       {std::pair{1, 1}, {7, 33}, {129, 5}, {128, 1000}, {2304, 136}, {8, 17}, {4104, 21}}) {
     for (const DType dtype : {DType::kBF16, DType::kF32}) {
       expect_linear_matches(context(), {dtype, {1, 3, 19}, inputs, {{outputs, DType::kBF16}}});
     }

@@ -56,6 +56,17 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
+/// Loads read-only data without keeping it in L1, or gives zeros.
+__device__ __forceinline__ uint4 load_once_if(bool wanted, const void* from) {
+  uint4 value = {};
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+      : "l"(from), "r"(static_cast<int>(wanted)));
+  return value;
+}
+
 /// A predicated store. The compiler would branch instead, and not overlap the work around it.
 __device__ __forceinline__ void store_if(bool wanted, void* to, const uint4& value) {
   asm volatile(

@@ -146,6 +146,13 @@ __device__ __forceinline__ void serve_sequence(const Sequences& sequences, const
   zero_rows(division.output, share, end_row + division.sequence(), sequences.rows, stride);
 }
 
+/// The first slot of a sequence, or -1, as a hint that may be out of date. The read bypasses L1, so
+/// it can precede the wait for earlier kernels and leave no stale line for the real read.
+__device__ __forceinline__ int peek_slot(const Sequences& sequences, int index) {
+  const int slot = __ldcg(sequences.slots + index * sequences.slot_row_stride);
+  return slot >= sequences.first_slot && slot < sequences.pool_slots ? slot : -1;
+}
+
 /// The slot that receives the state after the sequence's token `token`, or -1 if none does.
 __device__ __forceinline__ int slot_after(const Sequences& sequences, const Division& division,
                                           const Sequence& sequence, int token) {

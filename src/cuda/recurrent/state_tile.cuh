@@ -11,6 +11,7 @@
 #include "cuda/choice.hpp"
 #include "cuda/elements.cuh"
 #include "cuda/gates.cuh"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/threads.cuh"
 
 namespace attnkit::cuda {
@@ -84,6 +85,11 @@ class StateTile {
   /// Whether `read` gives this thread an entry, and which.
   __device__ bool has_output() const { return key_lane_ < kSide; }
   __device__ int output_value() const { return value_ + key_lane_; }
+
+  /// Starts to bring the tile into L2.
+  __device__ void prefetch(int slot) const {
+    visit(slot, [](int /*square*/, int /*line*/, const Line* from) { ptx::prefetch_l2(from); });
+  }
 
   /// Starts to copy the tile to shared memory. Loads into registers would share a scoreboard with
   /// the token's, which could then not be staged in the meantime.

@@ -50,6 +50,15 @@ class TokenFeed {
     return q_or_k_.cursor.address() | v_or_decay_.cursor.address() | gate_or_beta_.cursor.address();
   }
 
+  /// Starts to bring what `resume` loads into L2.
+  __device__ void prefetch(int slot) const {
+    if (!first_half()) ChannelGate::prefetch(call_.rule, head_, channel());
+    if constexpr (kMixer) {
+      Window::prefetch(qk_conv(), slot, qk_channel());
+      if (first_half()) Window::prefetch(call_.v_conv, slot, v_channel());
+    }
+  }
+
   /// Moves on by a number of rows, and loads that token.
   __device__ void load(unsigned rows) {
     q_or_k_.load(rows);

@@ -6,6 +6,7 @@
 // A block holds its share of S in registers for a whole sequence, so a decode step reads and writes
 // the state once, and that bounds a large batch. A small one is bound by two dependent loads: the
 // batch's metadata, then everything else at once.
+#include <algorithm>
 #include <array>
 
 #include "cuda/kernels.hpp"
@@ -22,6 +23,7 @@ struct RecurrentParams {
   FeedParams feed;
   Division division;
   PoolBytes pool;
+  int early_sequences = 0;  // whose state is prefetched while earlier kernels still run
   int heads_per_block = 1;
   bool clustered = false;
 };
@@ -51,6 +53,13 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
   TokenFeed<kMixer> feed(params.feed, head, share.member);
   Tile state(params.pool, head, share.first_value);
   Cursor output(division.output, share.member, kMixer ? threadIdx.x : state.output_value());
+  if (division.sequence() < params.early_sequences) {
+    if (threadIdx.x == 0) ptx::prefetch_l2(sequences.offsets + division.sequence());
+    if (const int slot = peek_slot(sequences, division.sequence()); slot >= 0) {
+      state.prefetch(slot);
+      feed.prefetch(slot);
+    }
+  }
   wait_for_earlier_kernels(feed.addresses() | state.address() | output.address());
 
   serve_sequence(sequences, division, share, [&](const Sequence& sequence) {
@@ -140,6 +149,13 @@ const PoolKernels& kernels_for(const StatePool& pool) {
   return kKernels[(pool.key_stride == 1 ? 2 : 0) + (pool.dtype == DType::kF32 ? 1 : 0)];
 }
 
+// Only a plain decode is sure to read the first slot. Prefetching for more than one head on each
+// multiprocessor costs a large batch more than it saves.
+int early_sequences(const Gpu& gpu, const DeltaRuleCall& call, bool chunked) {
+  if (!gpu.hopper() || call.sequences.speculation || chunked) return 0;
+  return std::min(ceil_div(gpu.multiprocessors, call.value_heads), call.sequences.count);
+}
+
 }  // namespace
 
 void load_recurrent_kernels() {
@@ -161,7 +177,8 @@ void run_recurrent(const Step& step, const Gpu& gpu, const DeltaRuleCall& call, 
   const Division division(call, route.chunked);
   const int blocks = division.heads_per_key * kernel.blocks_per_head;
   launch_divided(step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes}, call,
-                 RecurrentParams{FeedParams(call), division, PoolBytes(call.state)});
+                 RecurrentParams{FeedParams(call), division, PoolBytes(call.state),
+                                 early_sequences(gpu, call, route.chunked)});
 }
 
 void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, MixerRoute route) {
@@ -171,6 +188,7 @@ void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, Mixe
   launch_divided(step, gpu, kernel.function,
                  {blocks, kRecurrentThreads, kernel.shared_bytes, blocks}, call.rule,
                  RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
+                                 early_sequences(gpu, call.rule, route.chunked),
                                  division.heads_per_key / blocks, blocks > 1});
 }
 
