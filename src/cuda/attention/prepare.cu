@@ -7,6 +7,7 @@
 
 #include "cuda/attention/fp8.cuh"
 #include "cuda/attention/kernels.hpp"
+#include "cuda/attention/prepare_share.cuh"
 #include "cuda/gates.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/threads.cuh"
@@ -15,7 +16,6 @@ namespace attnkit::cuda::attention {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMaxRun = 4;  // rows that share one load of the filter
 
 struct PrepareParams {
   InklingPrepareCall call;
@@ -25,81 +25,11 @@ struct PrepareParams {
   int kv_blocks;
 };
 
-// What all heads of a row have in common.
-struct RowFacts {
-  bool live;
-  int earlier;  // rows of its sequence before it in this call
-  float factor;
-  PageSlot cache;
-  PageSlot history[kMaxConvWidth];  // [0] is written, and [n] holds the token n before, if older
-};
-
-// Thread n of a row's kMaxConvWidth looks up history[n], so that all lookups overlap.
-__device__ __forceinline__ void describe(const InklingPrepareCall& call, int row, int back,
-                                         RowFacts& facts) {
-  if (back >= call.width) return;
-  const int index = row < call.sequences.rows ? call.sequences.owner_of(row) : -1;
-  const PagedSequence sequence = index < 0 ? PagedSequence{} : call.sequences.at(index);
-  const bool live = sequence.live();
-  const int earlier = row - sequence.begin;
-  const int position = sequence.past + earlier;
-  if (back > 0) {
-    const bool older = live && back > earlier;
-    facts.history[back] = older ? call.conv_pages.locate(index, position - back) : PageSlot{};
-    return;
-  }
-  facts.live = live;
-  facts.earlier = live ? earlier : 0;
-  facts.factor = live ? call.factors.at(row, position) : 0;
-  facts.cache = live ? call.cache_slot(index, row, position) : PageSlot{};
-  facts.history[0] = live ? call.history_slot(index, row, position) : PageSlot{};
-}
-
-// The keys or the values.
-struct Stream {
-  const Rows& input;
-  const float* filter;
-  const PagedPool& history;
-  const PagedPool& cache;
-  float cache_scale;
-  bool normalized;
-};
-
-// A thread's place in its block's work. Spare threads have no channels, but join the shuffles.
-struct Share {
-  int first_row;
-  int rows;
-  int head;
-  int lane;
-  int lanes;
-  int dim;  // 0 for a spare thread
-};
-
-__device__ __forceinline__ void scale_coefficients(const InklingPrepareCall& call,
-                                                   const Share& share, const RowFacts* facts) {
-  if (share.dim == 0) return;
-  for (int i = share.lane; i < call.profiles; i += share.lanes) {
-    Bits raw[kMaxRun] = {};
-#pragma unroll
-    for (int row = 0; row < kMaxRun; ++row) {
-      if (row >= share.rows || !facts[row].live) continue;
-      raw[row] = load_bits(call.r.data, call.r.dtype,
-                           call.r.offset(share.first_row + row, share.head) + i);
-    }
-#pragma unroll
-    for (int row = 0; row < kMaxRun; ++row) {
-      if (row >= share.rows) continue;
-      store_float(call.r_output.data, call.r.dtype,
-                  call.r_output.offset(share.first_row + row, share.head) + i,
-                  widen(raw[row], call.r.dtype) * facts[row].factor);
-    }
-  }
-}
-
 // A lane holds one vector of a head. Filters have up to four taps, and the history has the
 // activations' type.
-template <class Io>
+template <DType kType>
 struct Vectorized {
+  using Io = Vector<kType>;
   static constexpr int kLength = Io::kLength;
   static constexpr int kBack = kTunedConvWidth - 1;
   using Raw = typename Io::Raw;
@@ -125,30 +55,31 @@ struct Vectorized {
 
   __device__ __forceinline__ static void queries(const InklingPrepareCall& call, const Share& share,
                                                  const RowFacts* facts) {
-    const DType dtype = call.q.dtype;
     const int channel = share.lane * kLength;
     Raw raw[kMaxRun] = {};
 #pragma unroll
     for (int row = 0; row < kMaxRun; ++row) {
       if (row >= share.rows || channel >= share.dim) continue;
       raw[row] =
-          Io::load(call.q.data, dtype, call.q.offset(share.first_row + row, share.head) + channel);
+          Io::load(call.q.data, kType, call.q.offset(share.first_row + row, share.head) + channel);
     }
+    Coefficients coefficients;
+    coefficients.load(call, kType, share, share.lane);
     float weights[kLength];
     load_weights(weights, call.q_norm, share);
     __syncthreads();
-    scale_coefficients(call, share, facts);
+    coefficients.scale_all(call, kType, share, facts);
 #pragma unroll
     for (int row = 0; row < kMaxRun; ++row) {
       if (row >= share.rows) break;
       float values[kLength];
 #pragma unroll
       for (int i = 0; i < kLength; ++i) {
-        values[i] = facts[row].live ? Io::element(raw[row], dtype, i) : 0;
+        values[i] = facts[row].live ? Io::element(raw[row], kType, i) : 0;
       }
       apply_norm(call, values, weights, facts[row].factor, share.lanes);
       if (channel >= share.dim) continue;
-      Io::store(call.q_output.data, dtype,
+      Io::store(call.q_output.data, kType,
                 call.q_output.offset(share.first_row + row, share.head) + channel, values);
     }
   }
@@ -173,14 +104,13 @@ struct Vectorized {
   __device__ __forceinline__ static void convolve(const InklingPrepareCall& call,
                                                   const Stream& stream, const Share& share,
                                                   const RowFacts* facts) {
-    const DType dtype = call.q.dtype;
     const int channel = share.lane * kLength;
     const bool active = channel < share.dim;
     Raw raw[kBack + kMaxRun] = {};
 #pragma unroll
     for (int row = -kBack; row < kMaxRun; ++row) {
       if (!active || row >= share.rows || share.first_row + row < 0) continue;
-      raw[kBack + row] = Io::load(stream.input.data, dtype,
+      raw[kBack + row] = Io::load(stream.input.data, kType,
                                   stream.input.offset(share.first_row + row, share.head) + channel);
     }
     float taps[kLength][kTunedConvWidth];  // by how far back they reach
@@ -200,23 +130,23 @@ struct Vectorized {
         if (back <= own.earlier) {
           sources[back] = raw[kBack + row - back];
         } else if (own.history[back].valid()) {
-          sources[back] = Io::load(stream.history.data, dtype,
+          sources[back] = Io::load(stream.history.data, kType,
                                    stream.history.offset(own.history[back], share.head) + channel);
         }
       }
       float values[kLength];
 #pragma unroll
       for (int i = 0; i < kLength; ++i) {
-        values[i] = Io::element(sources[0], dtype, i);
+        values[i] = Io::element(sources[0], kType, i);
 #pragma unroll
         for (int back = 0; back <= kBack; ++back) {
-          values[i] = fmaf(taps[i][back], Io::element(sources[back], dtype, i), values[i]);
+          values[i] = fmaf(taps[i][back], Io::element(sources[back], kType, i), values[i]);
         }
       }
       if (stream.normalized) apply_norm(call, values, weights, 1, share.lanes);
       if (active && own.history[0].valid()) {
         const std::int64_t offset = stream.history.offset(own.history[0], share.head) + channel;
-        *reinterpret_cast<Raw*>(address_of(stream.history.data, dtype, offset)) = sources[0];
+        *reinterpret_cast<Raw*>(address_of(stream.history.data, kType, offset)) = sources[0];
       }
       if (active && own.cache.valid()) {
         store_cached(stream, stream.cache.offset(own.cache, share.head) + channel, values);
@@ -262,8 +192,10 @@ struct General {
 
   __device__ static void queries(const InklingPrepareCall& call, const Share& share,
                                  const RowFacts* facts) {
+    Coefficients coefficients;
+    coefficients.load(call, call.q.dtype, share, share.lane);
     __syncthreads();
-    scale_coefficients(call, share, facts);
+    coefficients.scale_all(call, call.q.dtype, share, facts);
     const auto value = [&](int i) {
       const std::int64_t offset = call.q.offset(share.first_row, share.head) + i;
       return facts->live ? load_float(call.q.data, call.q.dtype, offset) : 0;
@@ -320,7 +252,7 @@ struct General {
 
 // `Steps` starts its own loads before the barrier after which it may read the rows' facts.
 template <class Steps>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 5)
     inkling_prepare(const __grid_constant__ PrepareParams params) {
   __shared__ RowFacts facts[kMaxRun];
   const InklingPrepareCall& call = params.call;
@@ -360,7 +292,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 void load_prepare() {
   load(inkling_prepare<General>);
   for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
-    with_vector(dtype, []<class Io>(Io) { load(inkling_prepare<Vectorized<Io>>); });
+    with_vector(dtype,
+                []<DType kType>(Vector<kType>) { load(inkling_prepare<Vectorized<kType>>); });
   }
 }
 
@@ -377,9 +310,9 @@ void launch_prepare(const Step& step, const Gpu& gpu, const InklingPrepareCall& 
   if (access == Access::kScalar) return run(inkling_prepare<General>, kWarpLanes, 1);
   // The rows of a run read their histories one after another, which would slow a decode.
   const int rows = call.sequences.rows >= 2 * kMaxRun * call.sequences.count ? kMaxRun : 1;
-  with_vector(call.q.dtype, [&]<class Io>(Io) {
-    const auto lanes = static_cast<int>(std::bit_ceil<unsigned>(call.dim / Io::kLength));
-    run(inkling_prepare<Vectorized<Io>>, lanes, rows);
+  with_vector(call.q.dtype, [&]<DType kType>(Vector<kType>) {
+    const auto lanes = static_cast<int>(std::bit_ceil<unsigned>(call.dim / Vector<kType>::kLength));
+    run(inkling_prepare<Vectorized<kType>>, lanes, rows);
   });
 }
 
