@@ -251,10 +251,13 @@ struct General {
 };
 
 // `Steps` starts its own loads before the barrier after which it may read the rows' facts.
+// Five blocks on an SM hide more latency than their few spills cost.
 template <class Steps>
 __global__ void __launch_bounds__(kThreads, 5)
     inkling_prepare(const __grid_constant__ PrepareParams params) {
-  __shared__ RowFacts facts[kMaxRun];
+  // Shared variables may not have initialisers, which a PageSlot does.
+  __shared__ int words[kMaxRun * sizeof(RowFacts) / sizeof(int)];
+  auto* facts = reinterpret_cast<RowFacts*>(words);
   const InklingPrepareCall& call = params.call;
   const int thread = static_cast<int>(threadIdx.x);
   const int kv_block = static_cast<int>(blockIdx.y) - params.q_blocks;
