@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,10 @@ def type_name(name: str, dtype: Any) -> str:
     if text not in _NAMES.values():
         raise ValueError(f"{name} must be one of {', '.join(_NAMES.values())}, got {text}")
     return text
+
+
+# NumPy takes microseconds to name a type, and a layer's step asks ten times.
+_known_type_name = functools.cache(type_name)
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
@@ -76,7 +81,7 @@ def as_native(name: str, values: Any) -> _core.Tensor:
         address, strides = values.data_ptr(), values.stride()
     else:
         raise ValueError(f"{name} must be a NumPy array or a torch tensor on the CPU")
-    dtype = type_name(f"the dtype of {name}", values.dtype)
+    dtype = _known_type_name(f"the dtype of {name}", values.dtype)
     return _core.Tensor(address, dtype, values.shape, strides, "cpu")
 
 
