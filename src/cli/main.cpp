@@ -43,7 +43,8 @@ std::vector<std::int64_t> parse_chunks(const std::string& text) {
 
 DType parse_activations(const std::string& name) {
   const DType dtype = parse_dtype(name);
-  require(is_floating(dtype), "expected f32, bf16 or f16, got '", name, "'");
+  require(is_floating(dtype) && dtype != DType::kF64, "expected f32, bf16 or f16, got '", name,
+          "'");
   return dtype;
 }
 

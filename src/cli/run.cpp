@@ -2,6 +2,7 @@
 #include <cmath>
 #include <filesystem>
 #include <iostream>
+#include <set>
 #include <system_error>
 
 #include "cli/commands.hpp"
@@ -9,9 +10,12 @@
 #include "cli/feed_static.hpp"
 #include "core/fail.hpp"
 #include "io/atomic_file.hpp"
+#include "io/checkpoint_state.hpp"
 
 namespace attnkit::cli {
 namespace {
+
+constexpr const char* kOutputName = "output";
 
 // Bounds the workspace, and the time between reports of progress.
 std::int64_t default_piece(Device device) {
@@ -25,19 +29,29 @@ void require_one_rank(const char* option, int ranks) {
        ": multi-rank runs are not supported yet; leave it out or give 1");
 }
 
-// The output replaces a whole file, so it must not be one that the run reads.
-void check_output_path(const RunOptions& options) {
-  namespace fs = std::filesystem;
+namespace fs = std::filesystem;
+
+std::set<fs::path> files_of(const Checkpoint& checkpoint, const fs::path& folder) {
+  std::set<fs::path> files = {folder / "config.json", folder / "model.safetensors.index.json"};
+  TensorSource& source = *detail::CheckpointState::of(checkpoint).source;
+  for (const std::string& name : source.names()) {
+    // Without an index, an earlier run's output beside the shards is taken for one of them.
+    if (name != kOutputName) files.insert(source.file_of(name));
+  }
+  return files;
+}
+
+// The output replaces a whole file, so it must not be the input or part of the model.
+void check_output_path(const RunOptions& options, const Checkpoint& checkpoint) {
   require_writable(options.output);
   std::error_code ignored;
+  if (!fs::exists(options.output, ignored)) return;
   require(!fs::equivalent(options.output, options.input, ignored), "--output ", options.output,
           " is the input file, which would be lost");
-  const std::string name = fs::path(options.output).filename().string();
-  const bool is_model_file =
-      (name == "config.json" || name.starts_with("model.") || name.starts_with("model-")) &&
-      fs::equivalent(options.output, fs::path(options.model) / name, ignored);
-  require(!is_model_file, "--output ", options.output,
-          " is one of the model's files, which would be lost");
+  for (const fs::path& file : files_of(checkpoint, options.model)) {
+    require(!fs::equivalent(options.output, file, ignored), "--output ", options.output,
+            " is one of the model's files, which would be lost");
+  }
 }
 
 void warn_if_not_finite(const Tensor& output, DType dtype) {
@@ -70,8 +84,8 @@ int run_layer(const RunOptions& options) {
   require_one_rank("--tp", options.tensor_ranks);
   require_one_rank("--pcp", options.prefill_ranks);
   require_one_rank("--dcp", options.decode_ranks);
-  check_output_path(options);
   const Checkpoint checkpoint = Checkpoint::open(options.model);
+  check_output_path(options, checkpoint);
   const SafetensorsFile input_file(options.input);
 
   const Device device = options.compute.device ? *options.compute.device : best_device();
@@ -97,7 +111,7 @@ int run_layer(const RunOptions& options) {
   const Buffer output = options.cache_style
                             ? run_steps(context, checkpoint, layer, input, options)
                             : feed(context, layer, input, chunks, cache_options).output;
-  write_safetensors(options.output, {{"output", output.tensor()}});
+  write_safetensors(options.output, {{kOutputName, output.tensor()}});
   warn_if_not_finite(output.tensor(), dtype);
   std::cout << "layer " << info.index << " (" << info.kind << ") on " << device << " in " << dtype
             << ": wrote output " << input.shape() << " to " << options.output << "\n";

@@ -1,6 +1,7 @@
 #include "io/atomic_file.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -59,6 +60,9 @@ void write_file_atomically(const fs::path& path, std::span<const std::string_vie
   const fs::path temporary = target.parent_path() / concat(".attnkit-", std::random_device()());
   const int descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0) fail_to_write(path, std::generic_category().message(errno));
+  // A private file stays private. Some file systems have no modes, so a failure is no error.
+  if (struct stat old{}; stat(target.c_str(), &old) == 0)
+    fchmod(descriptor, old.st_mode & ACCESSPERMS);
   int error = write_all(descriptor, pieces) ? 0 : errno;
   if (close(descriptor) != 0 && error == 0) error = errno;
   if (error == 0 && rename(temporary.c_str(), target.c_str()) != 0) error = errno;

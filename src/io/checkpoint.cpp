@@ -81,6 +81,11 @@ class FolderSource final : public TensorSource {
     return file(file_name).tensor(name);
   }
 
+  fs::path file_of(const std::string& name) override {
+    const std::scoped_lock lock(mutex_);
+    return folder_ / index().at(name);
+  }
+
  private:
   using Index = std::map<std::string, std::string>;  // tensor name to file name
 

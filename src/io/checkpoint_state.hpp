@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,6 +19,8 @@ class TensorSource {
   virtual bool contains(const std::string& name) = 0;
   /// The name is one that it contains.
   virtual Tensor tensor(const std::string& name) = 0;
+  /// The file that holds a tensor which it contains, or an empty path if none does.
+  virtual std::filesystem::path file_of(const std::string& /*name*/) { return {}; }
 };
 
 struct detail::CheckpointState {

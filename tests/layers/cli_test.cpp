@@ -117,6 +117,7 @@ TEST_F(CliTest, BadUsageExitsWithTwo) {
   expect_refusal("run case --layer 0 --output out", 2, "--input is required");
   expect_refusal(run + "--device tpu", 2, "unknown device 'tpu'");
   expect_refusal(run + "--dtype i32", 2, "expected f32, bf16 or f16");
+  expect_refusal(run + "--dtype f64", 2, "expected f32, bf16 or f16");
   expect_refusal(run + "--kv-dtype i32", 2, "expected f8, bf16, f16 or f32");
   expect_refusal(run + "--chunks 4,x", 2, "got 'x'");
   expect_refusal(run + "--chunks 0,0", 2, "at least one positive length");
@@ -140,6 +141,24 @@ TEST_F(CliTest, AFailedRunExitsWithOneAndLeavesNoFile) {
   io["input"] = Array({2, 5});
   write_io();
   expect_refusal(run, 1, "must be [tokens, hidden_size=37] for layer 0, got [2, 5]");
+}
+
+TEST_F(CliTest, AShardOfAnyNameIsNeverOverwrittenButAnEarlierOutputIs) {
+  const std::string weights = folder.read("case/model.safetensors");
+  const std::string to = "run case --layer 0 --input case/io.safetensors --output case/";
+  const Outcome refused =
+      attnkit(to + "part.safetensors", "mv case/model.safetensors case/part.safetensors");
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, HasSubstr("is one of the model's files"));
+  EXPECT_EQ(folder.read("case/part.safetensors"), weights);
+  for (int run = 0; run < 2; ++run) EXPECT_EQ(attnkit(to + "out.safetensors").status, 0);
+}
+
+TEST_F(CliTest, AReplacedOutputKeepsItsPermissions) {
+  folder.write("out", "old");
+  EXPECT_EQ(attnkit(kRun, "chmod 600 out").status, 0);
+  EXPECT_EQ(fs::status(folder / "out").permissions(),
+            fs::perms::owner_read | fs::perms::owner_write);
 }
 
 TEST_F(CliTest, AWriteThatFailsHalfwayKeepsTheOldFile) {
