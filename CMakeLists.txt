@@ -33,6 +33,7 @@ add_library(attnkit SHARED
   src/core/context.cpp
   src/core/devices.cpp
   src/core/elements.cpp
+  src/core/openmp.cpp
   src/core/rope.cpp
   src/core/tensor.cpp
   src/ops/attention_ops.cpp

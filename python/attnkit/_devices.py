@@ -37,6 +37,8 @@ def _torch_using_cuda() -> Any:
 def device_name(device: object) -> str:
     """As in torch, a bare "cuda" is the current GPU, and so is the fastest device if any is."""
     name = _core.best_device().removesuffix(":0") if device is None else str(device)
+    if name == "cpu:0":
+        return "cpu"
     if name != "cuda":
         return name
     torch = _torch_using_cuda()

@@ -93,7 +93,7 @@ inline Device memory_of(Device device) {
   return device.kind == DeviceKind::kCuda ? device : Device{};
 }
 
-std::unique_ptr<Backend> make_reference_backend();
+std::unique_ptr<Backend> make_reference_backend(int threads);
 std::unique_ptr<Backend> make_cpu_backend(const ContextOptions& options);
 
 }  // namespace attnkit

@@ -72,7 +72,7 @@ std::unique_ptr<Backend> make_backend(Device device, ContextOptions options) {
   require(options.threads >= 0, "threads must not be negative, got ", options.threads);
   const char* portable = std::getenv("ATTNKIT_PORTABLE");
   if (portable != nullptr && std::string_view(portable) == "1") options.portable = true;
-  if (device.kind == DeviceKind::kReference) return make_reference_backend();
+  if (device.kind == DeviceKind::kReference) return make_reference_backend(options.threads);
   if (device.kind == DeviceKind::kCpu) return make_cpu_backend(options);
   return std::unique_ptr<Backend>(cuda_library().make_backend(device.index, &options));
 }

@@ -2,19 +2,12 @@
 
 #include <omp.h>
 
+#include "core/openmp.hpp"
 #include "cpu/float_mode.hpp"
 
 namespace attnkit::cpu {
-namespace {
 
-// OpenMP ends the process if it cannot start a thread.
-constexpr int kMaxThreads = 1024;
-
-}  // namespace
-
-Threads::Threads(int count) : count_(count > 0 ? count : omp_get_max_threads()) {
-  require(count <= kMaxThreads, "threads must be at most ", kMaxThreads, ", got ", count);
-}
+Threads::Threads(int count) : count_(prepare_threads(count)) {}
 
 void Threads::run(std::int64_t tasks, std::int64_t grain, const void* body, Invoke invoke) const {
   if (count_ == 1 || tasks <= grain) {

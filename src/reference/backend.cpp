@@ -1,12 +1,29 @@
 #include "core/backend.hpp"
 
+#include <omp.h>
+
+#include "core/openmp.hpp"
 #include "reference/operations.hpp"
 
 namespace attnkit {
 namespace {
 
+// Sets the size of the calling thread's teams, and gives the caller's back afterwards.
+class TeamSize {
+ public:
+  explicit TeamSize(int threads) { omp_set_num_threads(threads); }
+  ~TeamSize() { omp_set_num_threads(before_); }
+  TeamSize(const TeamSize&) = delete;
+  TeamSize& operator=(const TeamSize&) = delete;
+
+ private:
+  int before_ = omp_get_max_threads();
+};
+
 class ReferenceBackend final : public Backend {
  public:
+  explicit ReferenceBackend(int threads) : threads_(prepare_threads(threads)) {}
+
   Device device() const override { return {DeviceKind::kReference}; }
   std::string description() const override { return "float64, token by token; slow"; }
   DType working_type(DType /*activations*/) const override { return DType::kF64; }
@@ -17,48 +34,53 @@ class ReferenceBackend final : public Backend {
   }
 
   void linear(Step& step, const LinearCall& call) override {
-    step.log.ran("reference_linear");
-    if (!step.planning) reference::linear(call);
+    run(step, "reference_linear", reference::linear, call);
   }
 
   void causal_conv(Step& step, const ConvCall& call) override {
-    step.log.ran("reference_conv");
-    if (!step.planning) reference::causal_conv(call);
+    run(step, "reference_conv", reference::causal_conv, call);
   }
 
   void delta_rule(Step& step, const DeltaRuleCall& call) override {
-    step.log.ran("reference_delta_rule");
-    if (!step.planning) reference::delta_rule(call);
+    run(step, "reference_delta_rule", reference::delta_rule, call);
   }
 
   void gated_norm(Step& step, const NormCall& call) override {
-    step.log.ran("reference_gated_norm");
-    if (!step.planning) reference::gated_norm(call);
+    run(step, "reference_gated_norm", reference::gated_norm, call);
   }
 
   void inkling_prepare(Step& step, const InklingPrepareCall& call) override {
-    step.log.ran("reference_inkling_prepare");
-    if (!step.planning) reference::inkling_prepare(call);
+    run(step, "reference_inkling_prepare", reference::inkling_prepare, call);
   }
 
   void paged_attention(Step& step, const PagedAttentionCall& call) override {
-    step.log.ran("reference_paged_attention");
-    if (!step.planning) reference::paged_attention(call);
+    run(step, "reference_paged_attention", reference::paged_attention, call);
   }
 
   void rotate(Step& step, const RotateCall& call) override {
-    step.log.ran("reference_rotate");
-    if (!step.planning) reference::rotate(call);
+    run(step, "reference_rotate", reference::rotate, call);
   }
 
   void masked_attention(Step& step, const MaskedAttentionCall& call) override {
-    step.log.ran("reference_masked_attention");
-    if (!step.planning) reference::masked_attention(call);
+    run(step, "reference_masked_attention", reference::masked_attention, call);
   }
+
+ private:
+  template <class Call>
+  void run(Step& step, const char* name, void (*operation)(const Call&), const Call& call) const {
+    step.log.ran(name);
+    if (step.planning) return;
+    const TeamSize team(threads_);
+    operation(call);
+  }
+
+  int threads_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+std::unique_ptr<Backend> make_reference_backend(int threads) {
+  return std::make_unique<ReferenceBackend>(threads);
+}
 
 }  // namespace attnkit

@@ -65,6 +65,21 @@ assert "torch" not in sys.modules
     assert_close(np.load(tmp_path / "y.npy"), gdn.expected(20).output, "bfloat16")
 
 
+@pytest.mark.parametrize("host", ["cpu:0", "reference"])
+def test_a_forked_child_runs_a_layer_that_its_parent_has_used(gdn, host):
+    script = """
+import os, signal, sys, numpy, attnkit
+layer = attnkit.load_layer(sys.argv[1], index=int(sys.argv[2]), device=sys.argv[3])
+x = numpy.random.default_rng(0).standard_normal((40, layer.hidden_size))
+before = layer(x, layer.new_cache(tokens=40))
+child = os.fork()
+signal.alarm(60)
+assert (layer(x, layer.new_cache(tokens=40)) == before).all()
+assert child == 0 or os.wait()[1] == 0
+"""
+    python("-c", script, gdn.folder, gdn.index, host)
+
+
 def test_the_command_is_in_the_package(gdn):
     assert "gdn" in python("-m", "attnkit", "info", gdn.folder)
     assert attnkit.__version__ in python("-m", "attnkit", "--version")
