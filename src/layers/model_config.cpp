@@ -131,7 +131,10 @@ LayerTypes read_layer_types(const Json& fields, const Family* family) {
     listed.reject("a list with an entry for each of num_hidden_layers");
   }
   LayerTypes types;
-  for (int i = 0; i < count; ++i) types.push_back(items[i].string());
+  for (int i = 0; i < count; ++i) {
+    const std::string type = items[i].string();
+    types.push_back(type == "mamba" ? "linear_attention" : type);  // transformers' older name
+  }
   return types;
 }
 

@@ -72,8 +72,13 @@ TEST(ConfigTest, AConvolutionWithoutActivationShowsInTheDescription) {
               HasSubstr("convolution width 4 without activation"));
 }
 
+TEST(ConfigTest, MambaIsAnOlderNameForLinearAttention) {
+  const std::string types = R"(["attention", "mamba", "mamba", "attention", "linear_attention"])";
+  EXPECT_EQ(pattern(with_fields(kQwen, R"("layer_types": )" + types)), "-gg-g");
+}
+
 TEST(ConfigTest, TextFieldsMayBeNestedOrNot) {
-  for (const std::string type : {"qwen3_5", "qwen3_5_moe"}) {
+  for (const std::string type : {"qwen3_5", "qwen3_5_moe", "qwen4_exp"}) {
     const std::string text = with_type(kQwen, type + "_text");
     const std::string outer = with_type(R"({"hidden_size": 1152})", type);
     EXPECT_EQ(pattern(text), "ggg-g");
