@@ -28,7 +28,8 @@ void load(void (*kernel)(Params), int shared_bytes = 0) {
 }
 
 /// While planning, it only checks the grid. On Hopper the kernel may start before earlier ones have
-/// finished, so it must call `wait_for_earlier_kernels` before it touches global memory.
+/// finished, so it must call `wait_for_earlier_kernels` before it writes global memory, reads
+/// what they may write, or ends.
 template <class Params>
 void launch(const Step& step, const Gpu& gpu, void (*kernel)(Params), const Grid& grid,
             const Params& params) {

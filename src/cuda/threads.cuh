@@ -17,7 +17,8 @@ __device__ __forceinline__ float sum_lanes(float value, int lanes, int spacing =
   return value;
 }
 
-/// Returns once the stream's earlier kernels have finished, and lets the next one get ready.
+/// Returns once the stream's earlier kernels have finished, and only then lets the next one start.
+/// So a kernel can overlap the one before it, but none earlier.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

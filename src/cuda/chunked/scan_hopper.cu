@@ -119,7 +119,11 @@ __global__ void __launch_bounds__(kMovers + kCarriers, 1)
   extern __shared__ __align__(1024) uint4 shared[];
   auto& ring = *reinterpret_cast<Ring*>(shared);
   const ScanTask task(plan, 1);
-  if (task.chunks == 0) return;
+  if (task.chunks == 0) {
+    // The next kernel waits only for this one, which must therefore outlast the prepare kernel.
+    if (blockIdx.x == 0) cudaGridDependencySynchronize();
+    return;
+  }
   if (threadIdx.x < kStages) {
     ring.filled[threadIdx.x].init(kMovers + 1);
     ring.consumed[threadIdx.x].init(kCarriers);

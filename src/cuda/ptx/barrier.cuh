@@ -64,7 +64,7 @@ class Barrier {
   /// Waits for phase number `phase`, counted from 0. The caller may lag by one phase at most.
   __device__ __forceinline__ void wait(int phase) {
     std::uint32_t done = 0;
-    while (done == 0) {
+    while (done == 0) {  // NOLINT(bugprone-infinite-loop): the assembly sets it
       asm volatile(
           "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
           "selp.b32 %0, 1, 0, p;\n}"
