@@ -49,9 +49,12 @@ Inputs inputs_with_decay(Rig& rig, const std::function<double(int token, int cha
 }
 
 void expect_decay_matches(Context& context, const std::function<double(int, int)>& log_decay) {
-  for_each_plain_gate([&](const Config& config) {
-    Rig rig(context, config);
-    rig.run({{resumed(kTokens, 0)}}, inputs_with_decay(rig, log_decay));
+  for_each_plain_gate([&](Config config) {
+    for (const Op op : {Op::kCore, Op::kMixer}) {
+      config.op = op;
+      Rig rig(context, config);
+      rig.run({{resumed(kTokens, 0)}}, inputs_with_decay(rig, log_decay));
+    }
   });
 }
 
@@ -134,8 +137,11 @@ TEST_P(HardCase, RepeatedKeyRecallsTheLatestValue) {
 TEST_P(HardCase, NearlyRepeatedKeys) {
   for_each_plain_gate([](Config config) {
     config.stress = true;
-    Rig rig(context(), config);
-    rig.run({{fresh(kTokens, 0)}}, repeated_keys(rig, 0.01));
+    for (const Op op : {Op::kCore, Op::kMixer}) {
+      config.op = op;
+      Rig rig(context(), config);
+      rig.run({{fresh(kTokens, 0)}}, repeated_keys(rig, 0.01));
+    }
   });
 }
 

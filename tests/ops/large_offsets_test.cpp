@@ -67,6 +67,13 @@ class FarCopy {
   std::int64_t first_;
 };
 
+// The last mixer's size is not fused on a GPU, so it reaches the convolution's and norm's kernels.
+std::vector<Config> configs() {
+  std::vector<Config> all = delta_configs();
+  all.push_back({.op = Op::kMixer, .key_dim = 64});
+  return all;
+}
+
 class LargeOffsets : public TargetTest {
  protected:
   // `launch_far` runs each staged call on far copies, and copies the results back.
@@ -95,7 +102,7 @@ class LargeOffsets : public TargetTest {
 
 TEST_P(LargeOffsets, TokenStride) {
   constexpr int kTokens = 130;
-  for (Config config : delta_configs()) {
+  for (Config config : configs()) {
     config.layout = Layout::kPacked;
     config.slots = 2;
     // The last sequence is short, so the token-by-token kernels get far rows too.
@@ -115,7 +122,7 @@ TEST_P(LargeOffsets, TokenStride) {
 
 TEST_P(LargeOffsets, Slot) {
   constexpr std::int64_t kSlotStride = 32 * 128 * 128;
-  for (Config config : delta_configs()) {
+  for (Config config : configs()) {
     config.slots = 1;
     expect_same_bits(config, {{{resumed(20, 0)}}, decode({0})}, [](Runner& runner) {
       std::int32_t slot = 4097;

@@ -82,6 +82,11 @@ void expect_linear_matches(Context& context, const LinearCase& c) {
     EXPECT_LE(relative_error(Array(y).values(), product(Array(x), weights, outputs).values()),
               error_limit(c.dtype))
         << describe_kernels(context);
+    if (context.device().kind == DeviceKind::kCuda && tokens > 0) {
+      const bool skinny =
+          tokens <= 8 && size_of(c.dtype) == 2 && c.inputs % 8 == 0 && c.gap % 8 == 0;
+      EXPECT_EQ(ran_kernel(context, "skinny_linear"), skinny) << describe_kernels(context);
+    }
   }
 }
 

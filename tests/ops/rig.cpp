@@ -236,7 +236,15 @@ void Rig::check_kernels() const {
     return sequence.length > kLongestStepped && !call_.pieces[sequence.index].accepted;
   };
   if (can_chunk && std::ranges::any_of(live_, is_long)) {
-    EXPECT_TRUE(ran_kernel(context_, "chunked"));
+    EXPECT_TRUE(
+        ran_kernel(context_, runs_hopper_kernels(context_) ? "scan_hopper" : "scan_portable"));
+  }
+  const bool can_fuse = config_.op == Op::kMixer && can_chunk && config_.key_dim == 128 &&
+                        config_.value_dim == 128 && config_.width == 4 &&
+                        config_.slot_gap % 4 == 0 && !config_.history_dtype &&
+                        config_.value_heads == config_.key_heads * (config_.per_channel ? 1 : 2);
+  if (can_fuse && !live_.empty()) {
+    EXPECT_TRUE(ran_kernel(context_, "recurrent_mixer")) << describe_kernels(context_);
   }
   if (!live_.empty() && std::ranges::none_of(live_, is_long)) {
     EXPECT_TRUE(ran_kernel(context_, "recurrent"));

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "attnkit/error.hpp"
+#include "core/context_state.hpp"
 
 namespace attnkit::test {
 
@@ -45,6 +46,13 @@ std::string describe_kernels(const Context& context) {
     }
   }
   return text;
+}
+
+bool runs_hopper_kernels(Context& context) {
+  const char* forced = std::getenv("ATTNKIT_PORTABLE");
+  return &context == &context_of({"cuda", DeviceKind::kCuda}) &&
+         (forced == nullptr || std::string_view(forced) != "1") &&
+         backend_of(context).description().find("sm_90,") != std::string::npos;
 }
 
 bool ran_kernel(const Context& context, std::string_view name_part) {

@@ -45,5 +45,7 @@ class TargetTest : public testing::TestWithParam<Target> {
 /// The kernels of the latest call, and why any declined it.
 std::string describe_kernels(const Context& context);
 bool ran_kernel(const Context& context, std::string_view name_part);
+/// Whether the context is the `cuda` target's, on a GPU that should get the Hopper kernels.
+bool runs_hopper_kernels(Context& context);
 
 }  // namespace attnkit::test
