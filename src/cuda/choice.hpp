@@ -12,7 +12,7 @@
 
 namespace attnkit::cuda {
 
-/// The head size of the recurrent kernels that hold the state in registers.
+/// The head size of the recurrent kernels that hold the state on the chip.
 constexpr int kTunedHeadDim = 128;
 /// The widest filter of the fast convolution and of the fused mixer.
 constexpr int kTunedConvWidth = 4;

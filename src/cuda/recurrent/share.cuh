@@ -56,24 +56,21 @@ class HeadRows {
 class Cursor {
  public:
   __device__ Cursor(const HeadRows& rows, unsigned member, unsigned channel)
-      : address_(rows.address(0, member, channel)),
-        stride_(rows.token_stride()),
-        dtype_(rows.dtype()) {}
+      : rows_(rows), address_(rows.address(0, member, channel)) {}
 
   __device__ std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(address_); }
-  __device__ DType dtype() const { return dtype_; }
+  __device__ DType dtype() const { return rows_.dtype(); }
 
   __device__ void advance(unsigned rows) {
-    address_ += rows * stride_;
+    address_ += rows * rows_.token_stride();
     __builtin_assume(__isGlobal(address_));
   }
-  __device__ Bits load() const { return load_bits(address_, dtype_, 0); }
-  __device__ void store(float value) const { store_float(address_, dtype_, 0, value); }
+  __device__ Bits load() const { return load_bits(address_, dtype(), 0); }
+  __device__ void store(float value) const { store_float(address_, dtype(), 0, value); }
 
  private:
+  const HeadRows& rows_;
   char* address_;
-  std::uint64_t stride_;
-  DType dtype_;
 };
 
 struct Division {

@@ -1,4 +1,6 @@
-// A thread's part of a 128 x 128 recurrent state, in registers.
+// A thread's part of a 128 x 128 recurrent state. It lies in shared memory and passes through
+// registers a square at a time: a whole tile there would spill, and every spilled load is waited
+// for.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -48,9 +50,7 @@ struct PoolBytes {
 
 /// kSquares squares of 4 values by 4 keys, all of the same values. A square is four vectors in
 /// either order of the pool, so both orders share the arithmetic. The lanes that hold the other
-/// keys of these values are in the same warp.
-///
-/// The pool's order and whether it is fp32 are fixed when compiling, or the tile would spill.
+/// keys of these values are in the same warp. kWide says that the pool is fp32.
 template <int kSquares, bool kKeysLast, bool kWide>
 class StateTile {
  public:
@@ -59,12 +59,12 @@ class StateTile {
   static constexpr int kValueLanes = kWarpLanes / kKeyLanes;
   static constexpr int kValuesPerBlock = kRecurrentThreads / kKeyLanes * kSide;
   static constexpr int kBlocksPerHead = kTunedHeadDim / kValuesPerBlock;
-  /// How many blocks' registers should fit on a multiprocessor.
-  static constexpr int kResidentBlocks = 4 - kSquares / 2;
+  /// How many blocks' registers should fit on a multiprocessor. With three, a mixer spills.
+  static constexpr int kResidentBlocks = kSquares == 1 ? 4 : 2;
 
   using Line = std::conditional_t<kWide, float4, uint2>;  // one side of a square, as stored
   /// The dynamic shared memory that a block needs.
-  static constexpr int kSharedBytes = kRecurrentThreads * kSquares * kSide * sizeof(Line);
+  static constexpr int kSharedBytes = kRecurrentThreads * kSquares * kSide * sizeof(float4);
 
   /// Neighbouring lanes follow the pool's contiguous axis.
   __device__ StateTile(const PoolBytes& pool, unsigned head, int first_value) : pool_(pool) {
@@ -82,7 +82,7 @@ class StateTile {
     return reinterpret_cast<std::uintptr_t>(first_line_);
   }
 
-  /// Whether `read` gives this thread an entry, and which.
+  /// Whether `step` gives this thread an entry, and which.
   __device__ bool has_output() const { return key_lane_ < kSide; }
   __device__ int output_value() const { return value_ + key_lane_; }
 
@@ -91,77 +91,59 @@ class StateTile {
     visit(slot, [](int /*square*/, int /*line*/, const Line* from) { ptx::prefetch_l2(from); });
   }
 
-  /// Starts to copy the tile to shared memory. Loads into registers would share a scoreboard with
-  /// the token's, which could then not be staged in the meantime.
+  /// Starts to copy the tile to shared memory.
   __device__ void fetch(int slot) const {
     visit(slot, [&](int square, int line, const Line* from) {
-      __pipeline_memcpy_async(fetched(square, line), from, sizeof(Line));
+      __pipeline_memcpy_async(held(square, line), from, sizeof(Line));
     });
     __pipeline_commit();
   }
 
-  /// Takes up what was fetched.
-  __device__ void resume() {
+  /// Takes up what was fetched, or zeros if `fresh`.
+  __device__ void resume(bool fresh) const {
     __pipeline_wait_prior(0);
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      for_entries([&](int line, int index) {
-        const Line from = *fetched(square, line);
-        if constexpr (kWide) {
-          const float entries[] = {from.x, from.y, from.z, from.w};
-          stored(square, line, index) = entries[index];
-        } else {
-          stored(square, line, index) =
-              widen_half(index < 2 ? from.x : from.y, index % 2, pool_.dtype);
-        }
-      });
+    if (kWide && !fresh) return;
+#pragma unroll 4
+    for (int i = 0; i < kSquares * kSide; ++i) {
+      float4* line = held(i / kSide, i % kSide);
+      const auto pairs = fresh ? uint2{} : *reinterpret_cast<const uint2*>(line);
+      *line = {widen_half(pairs.x, 0, pool_.dtype), widen_half(pairs.x, 1, pool_.dtype),
+               widen_half(pairs.y, 0, pool_.dtype), widen_half(pairs.y, 1, pool_.dtype)};
     }
   }
 
-  __device__ void clear() {
-#pragma unroll
-    for (auto& square : state_) for_entries([&](int value, int key) { square[value][key] = 0; });
-  }
-
-  __device__ void store(int slot) {
-    visit(slot, [&](int square, int line, Line* to) {
-      const auto s = [&](int index) { return stored(square, line, index); };
-      if constexpr (kWide) {
-        __stwb(to, {s(0), s(1), s(2), s(3)});
-      } else {
-        __stwb(to, {narrow_pair(s(0), s(1), pool_.dtype), narrow_pair(s(2), s(3), pool_.dtype)});
-      }
-    });
-  }
-
-  /// S <- S diag(decay), then S += beta (v - S k) k^T.
-  __device__ void update(const Token& token) {
-#pragma unroll
+  /// S <- S diag(decay), then S += beta (v - S k) k^T. It stores S in `slot` unless that is
+  /// negative, holds it for another token unless `last`, and returns an entry of o = S q.
+  __device__ float step(const Token& token, int slot, bool last) const {
+    Quad write;
+#pragma unroll 2
     for (int square = 0; square < kSquares; ++square) {
-      const Quad decay = quad(token.decay, first_key(square));
-      for_entries([&](int value, int key) { state_[square][value][key] *= decay.at[key]; });
+      decayed(token, square).multiply_add(quad(token.k, first_key(square)), write);
     }
     const float k_scale = unit_scale(token.k_squares);
-    Quad write = multiply(token.k);
     const Quad v = quad(token.v, value_);
 #pragma unroll
     for (int value = 0; value < kSide; ++value) {
       const float recalled = sum_lanes(write.at[value], kKeyLanes, kSpacing);
       write.at[value] = token.beta * k_scale * fmaf(-k_scale, recalled, v.at[value]);
     }
-#pragma unroll
+
+    Quad part;
+#pragma unroll 1
     for (int square = 0; square < kSquares; ++square) {
+      Square s = decayed(token, square);
       const Quad k = quad(token.k, first_key(square));
       for_entries([&](int value, int key) {
-        state_[square][value][key] = fmaf(write.at[value], k.at[key], state_[square][value][key]);
+        s.at(value, key) = fmaf(write.at[value], k.at[key], s.at(value, key));
       });
+      if (slot >= 0) store(s, slot, square);
+#pragma unroll
+      for (int line = 0; line < kSide; ++line) {
+        if (!last) *held(square, line) = s.line(line);
+      }
+      s.multiply_add(quad(token.q, first_key(square)), part);
     }
-  }
-
-  /// An entry of o = S q.
-  __device__ float read(const Token& token) const {
     const float q_scale = unit_scale(token.q_squares) * rsqrtf(kTunedHeadDim);
-    const Quad part = multiply(token.q);
     // The first two steps also deal the four sums out to four lanes, which saves shuffles.
     const float low = add_across(part.at[0], part.at[1], 1);
     const float high = add_across(part.at[2], part.at[3], 1);
@@ -174,6 +156,24 @@ class StateTile {
 
   struct alignas(16) Quad {
     float at[kSide] = {};
+  };
+
+  struct Square {
+    Quad lines[kSide];
+
+    __device__ float& at(int value, int key) {
+      return kKeysLast ? lines[value].at[key] : lines[key].at[value];
+    }
+    __device__ float4 line(int index) const {
+      const auto& x = lines[index].at;
+      return {x[0], x[1], x[2], x[3]};
+    }
+    // Adds this square's terms of S x.
+    __device__ void multiply_add(const Quad& x, Quad& sums) {
+      for_entries([&](int value, int key) {
+        sums.at[value] = fmaf(at(value, key), x.at[key], sums.at[value]);
+      });
+    }
   };
 
   static __device__ Quad quad(const float* entries, int first) {
@@ -189,28 +189,48 @@ class StateTile {
   __device__ unsigned key_stride() const { return kKeysLast ? kElementBytes : pool_.line_stride; }
   __device__ int first_key(int square) const { return (square * kKeyLanes + key_lane_) * kSide; }
 
-  // Each thread reads only what it copied itself.
-  static __device__ Line* fetched(int square, int line) {
-    extern __shared__ float4 fetched_lines[];
-    return reinterpret_cast<Line*>(fetched_lines) + (square * kSide + line) * kRecurrentThreads +
-           threadIdx.x;
+  // Each thread touches only its own lines.
+  static __device__ float4* held(int square, int line) {
+    extern __shared__ float4 held_lines[];
+    return held_lines + (square * kSide + line) * kRecurrentThreads + threadIdx.x;
   }
 
-  __device__ float& stored(int square, int line, int index) {
-    return kKeysLast ? state_[square][line][index] : state_[square][index][line];
+  __device__ Square decayed(const Token& token, int square) const {
+    Square s;
+#pragma unroll
+    for (int line = 0; line < kSide; ++line) {
+      const float4 x = *held(square, line);
+      s.lines[line] = {{x.x, x.y, x.z, x.w}};
+    }
+    const Quad decay = quad(token.decay, first_key(square));
+    for_entries([&](int value, int key) { s.at(value, key) *= decay.at[key]; });
+    return s;
+  }
+
+  __device__ Line* in_pool(unsigned slot, unsigned square, unsigned line) const {
+    return reinterpret_cast<Line*>(
+        first_line_ + slot * pool_.slot_stride +
+        (line * pool_.line_stride + square * kKeyLanes * kSide * key_stride()));
   }
 
   // Calls `body(square, line, address)` for each of the thread's lines in the pool.
   template <class Body>
-  __device__ void visit(unsigned slot, const Body& body) const {
-    char* line_start = first_line_ + slot * pool_.slot_stride;
+  __device__ void visit(int slot, const Body& body) const {
 #pragma unroll
-    for (int line = 0; line < kSide; ++line, line_start += pool_.line_stride) {
-      char* address = line_start;
+    for (int i = 0; i < kSquares * kSide; ++i) {
+      body(i % kSquares, i / kSquares, in_pool(slot, i % kSquares, i / kSquares));
+    }
+  }
+
+  __device__ void store(const Square& s, int slot, int square) const {
 #pragma unroll
-      for (int square = 0; square < kSquares;
-           ++square, address += kKeyLanes * kSide * key_stride()) {
-        body(square, line, reinterpret_cast<Line*>(address));
+    for (int line = 0; line < kSide; ++line) {
+      const float4 x = s.line(line);
+      if constexpr (kWide) {
+        __stwb(in_pool(slot, square, line), x);
+      } else {
+        __stwb(in_pool(slot, square, line),
+               {narrow_pair(x.x, x.y, pool_.dtype), narrow_pair(x.z, x.w, pool_.dtype)});
       }
     }
   }
@@ -219,19 +239,6 @@ class StateTile {
     static_assert(Token::kWarpsPerHead == kSide);
     const Quad parts = quad(squares, 0);
     return inverse_length((parts.at[0] + parts.at[1]) + (parts.at[2] + parts.at[3]));
-  }
-
-  // This thread's terms of S x.
-  __device__ Quad multiply(const float* x) const {
-    Quad product;
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      const Quad part = quad(x, first_key(square));
-      for_entries([&](int value, int key) {
-        product.at[value] = fmaf(state_[square][value][key], part.at[key], product.at[value]);
-      });
-    }
-    return product;
   }
 
   // Of two key lanes that differ in `bit`, the lower gets the sum of their `first`, and the higher
@@ -243,9 +250,8 @@ class StateTile {
   }
 
   const PoolBytes& pool_;
-  char* first_line_;                     // in slot 0
-  float state_[kSquares][kSide][kSide];  // [square][value][key]
-  int value_;                            // the first of this thread's
+  char* first_line_;  // in slot 0
+  int value_;         // the first of this thread's
   int key_lane_;
 };
 

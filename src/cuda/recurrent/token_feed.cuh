@@ -66,39 +66,40 @@ class TokenFeed {
     gate_or_beta_.load(rows);
   }
 
-  /// Loads the weights and the history. Call it once, before the first `stage`.
-  __device__ void resume(const Sequence& sequence) {
+  /// Loads the weights and the history, and a mixer calls `meanwhile` before it waits for them.
+  /// Call it once, before the first `stage`.
+  template <class Meanwhile>
+  __device__ void resume(const Sequence& sequence, const Meanwhile& meanwhile) {
     if (!first_half()) decay_gate_.load(call_.rule, head_, channel());
     if constexpr (kMixer) {
-      Window qk;
-      qk.load_filter(qk_conv(), qk_channel());
+      qk_window_.load_filter(qk_conv(), qk_channel());
       const Window::History qk_history = Window::load_history(qk_conv(), sequence, qk_channel());
+      Window::History v_history;
       if (first_half()) {
         norm_weight_ = call_.norm.weight[channel()];
-        Window v;
-        v.load_filter(call_.v_conv, v_channel());
-        v.resume(call_.v_conv, Window::load_history(call_.v_conv, sequence, v_channel()));
-        v_window() = v;
+        v_window_.load_filter(call_.v_conv, v_channel());
+        v_history = Window::load_history(call_.v_conv, sequence, v_channel());
       }
-      qk.resume(qk_conv(), qk_history);
-      qk_window() = qk;
+      meanwhile();
+      qk_window_.resume(qk_conv(), qk_history);
+      v_window_.resume(call_.v_conv, v_history);
     }
   }
 
   /// Writes the loaded token. In the first half of a mixer, returns the output norm's weight times
   /// its gate.
-  __device__ float stage(Token& token) const {
+  __device__ float stage(Token& token) {
     float q_or_k = q_or_k_.value();
     const float v_or_decay = v_or_decay_.value();
     const float gate_or_beta = gate_or_beta_.value();
-    if constexpr (kMixer) q_or_k = convolve(qk_window(), qk_conv(), q_or_k);
+    if constexpr (kMixer) q_or_k = convolve(qk_window_, qk_conv(), q_or_k);
     (first_half() ? token.q : token.k)[channel()] = q_or_k;
     const float squares = sum_lanes(q_or_k * q_or_k, kWarpLanes);
     if (channel() % kWarpLanes == 0) {
       (first_half() ? token.q_squares : token.k_squares)[channel() / kWarpLanes] = squares;
     }
     if (first_half()) {
-      token.v[channel()] = kMixer ? convolve(v_window(), call_.v_conv, v_or_decay) : v_or_decay;
+      token.v[channel()] = kMixer ? convolve(v_window_, call_.v_conv, v_or_decay) : v_or_decay;
       return norm_weight_ * activate(gate_or_beta, call_.norm.activation);
     }
     const float beta = write_strength(call_.rule, gate_or_beta);
@@ -109,8 +110,8 @@ class TokenFeed {
 
   /// The history of q and k belongs to all members of the key head, so only one may store it.
   __device__ void store_history(const Sequence& sequence, int token, bool with_qk) const {
-    if (with_qk) qk_window().store_history(qk_conv(), sequence, token, qk_channel());
-    if (first_half()) v_window().store_history(call_.v_conv, sequence, token, v_channel());
+    if (with_qk) qk_window_.store_history(qk_conv(), sequence, token, qk_channel());
+    if (first_half()) v_window_.store_history(call_.v_conv, sequence, token, v_channel());
   }
 
   static __device__ bool first_half() { return threadIdx.x < kTunedHeadDim; }
@@ -131,14 +132,6 @@ class TokenFeed {
     return params.halves[first_half() ? 0 : 1];
   }
 
-  // The state leaves no registers for the windows.
-  static __device__ Window& window(int index) {
-    __shared__ Window windows[3 * kTunedHeadDim];
-    return windows[index];
-  }
-  static __device__ Window& qk_window() { return window(threadIdx.x); }
-  static __device__ Window& v_window() { return window(kRecurrentThreads + threadIdx.x); }
-
   static __device__ float convolve(Window& window, const ConvPart& conv, float input) {
     return window.convolve(conv, round_to(input, conv.history.dtype));
   }
@@ -151,6 +144,7 @@ class TokenFeed {
   const MixerCall& call_;
   int head_;
   Input q_or_k_, v_or_decay_, gate_or_beta_;
+  Window qk_window_{}, v_window_{};
   ChannelGate decay_gate_;
   float norm_weight_ = 0;
 };

@@ -3,7 +3,7 @@
 //
 //   S <- S diag(decay)      S += beta (v - S k) k^T      o = S q
 //
-// A block holds its share of S in registers for a whole sequence, so a decode step reads and writes
+// A block holds its share of S on the chip for a whole sequence, so a decode step reads and writes
 // the state once, and that bounds a large batch. A small one is bound by two dependent loads: the
 // batch's metadata, then everything else at once.
 #include <algorithm>
@@ -63,10 +63,12 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
   wait_for_earlier_kernels(feed.addresses() | state.address() | output.address());
 
   serve_sequence(sequences, division, share, [&](const Sequence& sequence) {
-    // A fresh sequence fetches too: the compiler would move a branch behind the token's loads.
-    state.fetch(sequence.resume_slot);
+    // A fresh sequence fetches too: the compiler would move a branch behind the token's loads. A
+    // mixer's state goes last, so that the token is convolved while it arrives.
+    const auto fetch = [&] { state.fetch(sequence.resume_slot); };
+    if (!kMixer) fetch();
     feed.load(sequence.begin);
-    feed.resume(sequence);
+    feed.resume(sequence, fetch);
     output.advance(sequence.begin);
 
     for (int t = 0; t < sequence.length; ++t, output.advance(1)) {
@@ -77,13 +79,10 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
       __syncthreads();
       if (t == 0) {
         if (syncs) arrive_in_cluster();
-        state.resume();
-        if (sequence.fresh) state.clear();
+        state.resume(sequence.fresh);
         if (syncs) wait_for_cluster();
       }
-      state.update(tokens[t % 2]);
-      if (slot >= 0) state.store(slot);
-      const float o = state.read(tokens[t % 2]);
+      const float o = state.step(tokens[t % 2], slot, last);
       if constexpr (kMixer) {
         if (state.has_output()) outputs[state.output_value()] = o;
         __syncthreads();
