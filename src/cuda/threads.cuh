@@ -17,13 +17,20 @@ __device__ __forceinline__ float sum_lanes(float value, int lanes, int spacing =
   return value;
 }
 
+/// The stream's next kernel may start once every block has called this or ended.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 /// Returns once the stream's earlier kernels have finished, and only then lets the next one start.
-/// So a kernel can overlap the one before it, but none earlier.
+/// As long as one of its blocks calls this, the next kernel can overlap this one but none earlier.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
 #endif
+  let_next_kernel_start();
 }
 
 /// The same, with `address` worked out while the earlier kernels still run. The compiler would put

@@ -181,6 +181,25 @@ __device__ __forceinline__ void for_each_token(HeadTiles& raw, Transform transfo
   }
 }
 
+/// Convolves one head of a mixer's values, whose copy to `raw` has started, into the workspace.
+template <class T>
+__device__ __forceinline__ void convolve_values(const Plan& plan, const Chunk& chunk, int head,
+                                                HeadTiles& raw) {
+  const DeltaRuleCall& rule = plan.call.rule;
+  const OwnRows<T> input(chunk, rule.v, head, rule.value_dim);
+  Convolution<T> conv(chunk, input, plan.call.v_conv, head * rule.value_dim, true);
+  const OwnRows<T> output(chunk, plan.values, head, rule.value_dim);
+  for_each_token<T>(
+      raw, [&](const Piece& x) { return conv.next(x); },
+      [&](int first, const Piece(&results)[kConvWidth]) {
+#pragma unroll
+        for (int i = 0; i < kConvWidth; ++i) {
+          ptx::store_if(output.has(first + i), output.address(first + i),
+                        tile::pack<T>(results[i]));
+        }
+      });
+}
+
 /// Reads the inputs of one block of the prepare kernel.
 template <class T, bool kPerChannel>
 class InputReader {
@@ -194,58 +213,38 @@ class InputReader {
         head_(head),
         key_head_(kPerChannel ? head / plan.group : head) {
     const DeltaRuleCall& rule = plan.call.rule;
-    fetch_spare(plan.mixer ? 0 : members());
+    if (kPerChannel && plan.mixer) {
+      OwnRows<T>(chunk, rule.v, head, rule.value_dim).fetch(tiles.spare);
+    } else {
+      fetch_decay();
+    }
     OwnRows<T>(chunk, rule.q, key_head_, rule.key_dim).fetch(tiles.queries);
     OwnRows<T>(chunk, rule.k, key_head_, rule.key_dim).fetch(tiles.keys);
   }
 
   /// Leaves q and k normalised in fp16, with zeros past the end, and a 16-bit channel decay raw in
-  /// `spare`. A mixer's values go to the workspace, and so do a head decay's read factors.
+  /// `spare`. The workspace gets a head decay's read factors, or a channel decay's convolved
+  /// values.
   __device__ __forceinline__ void finish() const {
-    if (!plan_.mixer) {
+    if (plan_.mixer) {
+      if constexpr (kPerChannel) convolve_values<T>(plan_, chunk_, head_, tiles_.spare);
+      fetch_decay();
+      convolve_queries_and_keys();
       ptx::wait_for_copies();
-#pragma unroll 1
-      for (int is_key = 0; is_key < 2; ++is_key) {
-        normalise(is_key != 0, kThreadTokens, [](const Piece& x) { return x; });
-      }
       return;
     }
-#pragma unroll 1
-    for (int member = 0; member < members(); ++member) {
-      convolve_values(head_ * members() + member);
-      fetch_spare(member + 1);
-      if (member == 0) convolve_queries_and_keys();
-    }
     ptx::wait_for_copies();
+#pragma unroll 1
+    for (int is_key = 0; is_key < 2; ++is_key) {
+      normalise(is_key != 0, kThreadTokens, [](const Piece& x) { return x; });
+    }
   }
 
  private:
-  __device__ int members() const { return kPerChannel ? 1 : plan_.group; }
-
-  // `spare` takes each value head in turn, and then the decay.
-  __device__ __forceinline__ void fetch_spare(int turn) const {
+  __device__ __forceinline__ void fetch_decay() const {
     const DeltaRuleCall& rule = plan_.call.rule;
-    if (turn < members()) {
-      OwnRows<T>(chunk_, rule.v, head_ * members() + turn, rule.value_dim).fetch(tiles_.spare);
-    } else if (kPerChannel && rule.decay.dtype != DType::kF32) {
-      OwnRows<T>(chunk_, rule.decay, head_, rule.key_dim).fetch(tiles_.spare);
-    }
-  }
-
-  __device__ __forceinline__ void convolve_values(int head) const {
-    const DeltaRuleCall& rule = plan_.call.rule;
-    Convolution<T> conv(chunk_, {chunk_, rule.v, head, rule.value_dim}, plan_.call.v_conv,
-                        head * rule.value_dim, true);
-    const OwnRows<T> output(chunk_, plan_.values, head, rule.value_dim);
-    for_each_token<T>(
-        tiles_.spare, [&](const Piece& x) { return conv.next(x); },
-        [&](int first, const Piece(&results)[kConvWidth]) {
-#pragma unroll
-          for (int i = 0; i < kConvWidth; ++i) {
-            ptx::store_if(output.has(first + i), output.address(first + i),
-                          tile::pack<T>(results[i]));
-          }
-        });
+    if (!kPerChannel || rule.decay.dtype == DType::kF32) return;
+    OwnRows<T>(chunk_, rule.decay, head_, rule.key_dim).fetch(tiles_.spare);
   }
 
   __device__ __forceinline__ void convolve_queries_and_keys() const {
@@ -254,7 +253,7 @@ class InputReader {
     for (int is_key = 0; is_key < 2; ++is_key) {
       const OwnRows<T> rows(chunk_, is_key != 0 ? rule.k : rule.q, key_head_, rule.key_dim);
       Convolution<T> conv(chunk_, rows, is_key != 0 ? plan_.call.k_conv : plan_.call.q_conv,
-                          key_head_ * rule.key_dim, false);
+                          key_head_ * rule.key_dim, !kPerChannel);
       normalise(is_key != 0, rows.count(), [&](const Piece& x) { return conv.next(x); });
     }
   }

@@ -79,7 +79,7 @@ __device__ __forceinline__ void move(const Plan& plan, const ScanTask& task, Rin
     ring.filled[slot].arrive_after_copies();
   };
 
-  cudaGridDependencySynchronize();
+  wait_for_earlier_kernels();
   for (int chunk = 0; chunk < kStages; ++chunk) {
     fetch_factors(chunk, chunk);
     fetch_values(chunk, chunk);
