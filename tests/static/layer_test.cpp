@@ -163,18 +163,28 @@ TEST_P(StaticStepTest, ThePagedForwardMatchesAStepWithoutACache) {
   }
 }
 
-// A long cache is cut into parts on the CPU, and in a ring its tokens are two runs.
+// A long cache is cut into parts, and in a ring its tokens are two runs.
 TEST_P(StaticStepTest, LinkedRowsOnALongCacheMatchTheReference) {
-  const Checkpoint checkpoint = seeded_checkpoint(config("qwen2", 4, 2, 32, window_of(1100)));
   const RowLinks links = lookahead_links(3, 1, 2);
-  for (const bool transposed : {false, true}) {
+  struct Variant {
+    int dim;
+    DType dtype;
+    bool transposed;
+  };
+  for (const Variant& variant : {Variant{32, DType::kF32, false},
+                                 {32, DType::kF32, true},
+                                 {64, DType::kF16, false},
+                                 {128, DType::kBF16, false}}) {
+    const Checkpoint checkpoint =
+        seeded_checkpoint(config("qwen2", 6, 2, variant.dim, window_of(1100)));
     const auto output_on = [&](Context& where) {
-      Stepper stepper(where, checkpoint, {.dtype = DType::kF32},
+      Stepper stepper(where, checkpoint, {.dtype = variant.dtype},
                       {.step_lengths = {7, 100},
                        .cache_lengths = {1400},
                        .batch = 2,
                        .style = CacheStyle::kSmartMask,
-                       .transposed_keys = transposed});
+                       .transposed_keys = variant.transposed,
+                       .cache_dtype = variant.dtype});
       Random random(1);
       while (stepper.manager.position() < 1900) {
         const StaticLayerIo& io = stepper.manager.prepare(100).layers[0];
@@ -185,9 +195,12 @@ TEST_P(StaticStepTest, LinkedRowsOnALongCacheMatchTheReference) {
       }
       return stepper.run(stepper.manager.prepare(links), input_of(2, 6).tensor());
     };
-    EXPECT_LT(
-        relative_error(output_on(context()).values(), output_on(reference_context()).values()),
-        error_limit(DType::kF32));
+    const Array actual = output_on(context());
+    EXPECT_EQ(ran_kernel(context(), "masked_attention_mma"),
+              GetParam().kind == DeviceKind::kCuda && variant.dtype != DType::kF32)
+        << describe_kernels(context());
+    EXPECT_LT(relative_error(actual.values(), output_on(reference_context()).values()),
+              error_limit(variant.dtype));
   }
 }
 

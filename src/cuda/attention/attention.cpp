@@ -36,6 +36,7 @@ void load_attention_kernels(const Gpu& gpu) {
   attention::load_prepare();
   attention::load_general();
   attention::load_static();
+  attention::load_masked_shares();
   attention::load_decode();
   attention::load_finish();
   gpu.hopper() ? attention::load_hopper_prefill() : attention::load_portable_prefill();
@@ -68,8 +69,12 @@ void run_rotate(Step& step, const Gpu& gpu, const RotateCall& call) {
 }
 
 void run_masked_attention(Step& step, const Gpu& gpu, const MaskedAttentionCall& call) {
-  step.log.ran("cuda_masked_attention");
-  attention::launch_masked(step, gpu, call);
+  const Arena::Scope scope(step.arena);
+  float* workspace = step.arena.take_array<float>(
+      attention::suits_tensor_cores(call) ? attention::masked_share_floats(gpu, call) : 0);
+  attention::choose_masked_shares(call, step.log)
+      ? attention::launch_masked_shares(step, gpu, call, workspace)
+      : attention::launch_masked(step, gpu, call);
 }
 
 }  // namespace attnkit::cuda

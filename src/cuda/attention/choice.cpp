@@ -21,7 +21,8 @@ const char* pools_decline(std::initializer_list<PagedPool> pools, int length) {
   return nullptr;
 }
 
-const char* sizes_decline(const PagedAttentionCall& call) {
+template <class Call>
+const char* sizes_decline(const Call& call) {
   if (call.q.dtype == DType::kF32) return "fp32 activations are too precise for tensor cores";
   return call.dim != 64 && call.dim != 128 ? "the head size is neither 64 nor 128" : nullptr;
 }
@@ -50,6 +51,32 @@ const char* tensor_cores_decline(const PagedAttentionCall& call) {
   if (call.scale * cache.k_scale < kMinScale) return "the scale is too small to divide by";
   const bool countable = std::int64_t{call.sequences.rows} * call.heads <= INT_MAX / 2;
   return countable ? nullptr : "there are over 2^30 queries";
+}
+
+const char* counts_decline(const MaskedAttentionCall& call) {
+  constexpr std::int64_t kMaxQueries = 1 << 26;  // row tiles pad them 16-fold at most
+  if (std::int64_t{call.batch} * call.length * call.heads > kMaxQueries) {
+    return "there are over 2^26 queries";
+  }
+  return call.columns() > INT_MAX / 2 ? "there are over 2^30 keys" : nullptr;
+}
+
+const char* tensor_cores_decline(const MaskedAttentionCall& call) {
+  for (const char* refusal :
+       {sizes_decline(call), counts_decline(call), vectors_decline({call.q}, call.dim)}) {
+    if (refusal != nullptr) return refusal;
+  }
+  if (call.masked_softmax) return "the masked softmax needs each row's lowest score first";
+  for (const MaskedAttentionCall::Segment* segment : {&call.cached, &call.fresh}) {
+    if (segment->size == 0) continue;
+    if (segment->keys.dtype != call.q.dtype) return "the cache's type is not the activations'";
+    if (segment->keys.channel_stride != 1) return "the keys are transposed";
+    if (const char* refusal =
+            pools_decline({segment->keys, segment->values}, vector_length(call.q.dtype))) {
+      return refusal;
+    }
+  }
+  return nullptr;
 }
 
 // The prefill gives a row tile to one SM however many keys it has. The decode divides the keys,
@@ -98,6 +125,16 @@ const char* vector_prepare_declines(const InklingPrepareCall& call) {
 }  // namespace
 
 bool suits_tensor_cores(const PagedAttentionCall& call) { return sizes_decline(call) == nullptr; }
+
+bool suits_tensor_cores(const MaskedAttentionCall& call) {
+  return sizes_decline(call) == nullptr && counts_decline(call) == nullptr;
+}
+
+bool choose_masked_shares(const MaskedAttentionCall& call, KernelLog& log) {
+  if (accepts(log, "cuda_masked_attention_mma", tensor_cores_decline(call))) return true;
+  log.ran("cuda_masked_attention_general");
+  return false;
+}
 
 Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& log) {
   if (const char* refusal = tensor_cores_decline(call)) {

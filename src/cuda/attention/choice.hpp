@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention_calls.hpp"
+#include "core/static_calls.hpp"
 #include "core/step.hpp"
 #include "cuda/choice.hpp"
 #include "cuda/gpu.hpp"
@@ -10,6 +11,7 @@ namespace attnkit::cuda::attention {
 
 /// Whether tensor cores take the call's types and sizes, whatever its layout in memory.
 bool suits_tensor_cores(const PagedAttentionCall& call);
+bool suits_tensor_cores(const MaskedAttentionCall& call);
 
 /// With neither decode nor prefill, the general kernel takes the call.
 struct Route {
@@ -20,6 +22,8 @@ struct Route {
 };
 
 Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& log);
+/// False if the general kernel has to take the call.
+bool choose_masked_shares(const MaskedAttentionCall& call, KernelLog& log);
 Access choose_prepare(const InklingPrepareCall& call, KernelLog& log);
 
 }  // namespace attnkit::cuda::attention

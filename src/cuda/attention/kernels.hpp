@@ -24,6 +24,11 @@ void load_static();
 void launch_rotate(const Step& step, const Gpu& gpu, const RotateCall& call);
 void launch_masked(const Step& step, const Gpu& gpu, const MaskedAttentionCall& call);
 
+void load_masked_shares();
+std::size_t masked_share_floats(const Gpu& gpu, const MaskedAttentionCall& call);
+void launch_masked_shares(const Step& step, const Gpu& gpu, const MaskedAttentionCall& call,
+                          float* workspace);
+
 void load_decode();
 void launch_decode(const Step& step, const Gpu& gpu, const Plan& plan);
 
