@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <initializer_list>
 
 #include "ops/checker.hpp"
 #include "ops/paged_batch.hpp"
@@ -45,6 +46,21 @@ Rows check_activation(const Checker& check, const char* name, const Tensor& tens
 
 void check_positive(const Checker& check, const char* name, float value) {
   check.that(value > 0 && std::isfinite(value), name, " must be positive, got ", value);
+}
+
+struct Named {
+  const char* name;
+  const Tensor& tensor;
+};
+
+// Parts of one joined row interleave, so only a common start is sure to be a mistake.
+void check_apart(const Checker& check, Named written, std::initializer_list<Named> others) {
+  const Tensor& own = written.tensor;
+  if (!own.defined() || own.numel() == 0 || own.data() == nullptr) return;
+  for (const Named& other : others) {
+    check.that(own.data() != other.tensor.data(), written.name, " must not share memory with ",
+               other.name);
+  }
 }
 
 void check_pool_type(const Checker& check, const char* name, const Tensor& pool, DType dtype) {
@@ -115,8 +131,7 @@ void check_queries(const Checker& check, const InklingPrepareArgs& args, const S
                    InklingPrepareCall& call) {
   call.q = check_activation(check, "q", args.q, sizes.queries, sizes.dim, sizes.dtype);
   call.q_output = check_in_place(check, "q_output", args.q_output, args.q, sizes, sizes.dim);
-  check_distinct(check, args.q_output, "k", args.k);
-  check_distinct(check, args.q_output, "v", args.v);
+  check_apart(check, {"q_output", args.q_output}, {{"k", args.k}, {"v", args.v}, {"r", args.r}});
   call.q_norm = check.weights("q_norm", args.q_norm, {sizes.dim});
   call.factors = check_scaling(check, args.scaling, sizes.queries.tokens);
   check.that(args.r.defined() == args.r_output.defined(), "give both r and r_output, or neither");
@@ -125,6 +140,8 @@ void check_queries(const Checker& check, const InklingPrepareArgs& args, const S
   call.profiles = check.count("profiles", args.r.size(2), 1, kMaxProfiles);
   call.r_output =
       check_in_place(check, "r_output", args.r_output, args.r, sizes, {"profiles", call.profiles});
+  check_apart(check, {"r_output", args.r_output},
+              {{"q", args.q}, {"k", args.k}, {"v", args.v}, {"q_output", args.q_output}});
 }
 
 void check_convolution(const Checker& check, const Batch& batch, const InklingPrepareArgs& args,
@@ -140,6 +157,7 @@ void check_convolution(const Checker& check, const Batch& batch, const InklingPr
   check_pool_type(check, "k_history", history, sizes.dtype);
   call.k_history = check_pool(check, "k_history", history, history, sizes);
   call.v_history = check_pool(check, "v_history", args.v_history, history, sizes);
+  check_apart(check, {"v_history", args.v_history}, {{"k_history", history}});
   call.conv_pages = check_page_table(check, kConvTable, batch.conv_pages, call.sequences, history);
 }
 
@@ -178,6 +196,7 @@ void inkling_prepare(Step& step, const Batch& batch, const InklingPrepareArgs& a
   InklingPrepareCall call;
   const Sizes sizes = check_sizes(check, args.q, args.cache.keys, call);
   check_cache(check, batch, args.cache, sizes, call);
+  check_apart(check, {"cache.values", args.cache.values}, {{"cache.keys", args.cache.keys}});
   check_convolution(check, batch, args, sizes, call);
   check_queries(check, args, sizes, call);
   call.k_norm = check.weights("k_norm", args.k_norm, {sizes.dim});
@@ -210,6 +229,7 @@ void paged_attention(Step& step, const Batch& batch, const PagedAttentionArgs& a
         check_rows(check, "log_sum_exp", args.log_sum_exp, sizes.queries, std::nullopt);
     check.dtype("log_sum_exp", args.log_sum_exp, DType::kF32);
     check.writable("log_sum_exp", args.log_sum_exp);
+    check_apart(check, {"log_sum_exp", args.log_sum_exp}, {{"output", args.output}, {"q", args.q}});
   }
   if (check.reads_contents()) check_batch_contents(check, call);
   if (call.sequences.rows > 0) step.backend.paged_attention(step, call);

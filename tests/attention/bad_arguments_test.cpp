@@ -18,6 +18,9 @@ struct Fault {
 };
 
 void retype(Tensor& t, DType dtype) { t = {t.data(), dtype, t.shape(), t.strides(), t.device()}; }
+void move_to(Tensor& t, const Tensor& other) {
+  t = {other.data(), t.dtype(), t.shape(), t.strides(), t.device()};
+}
 void shorten(Tensor& t, int axis) { t = t.slice(axis, 0, t.size(axis) - 1); }
 std::int32_t* integers(const Tensor& t) { return static_cast<std::int32_t*>(t.data()); }
 
@@ -62,6 +65,8 @@ TEST_P(BadArguments, Attention) {
       {"scale must be positive, got 0", [](Batch&, Attention& a) { a.scale = 0; }},
       {"window must be positive, got 0", [](Batch&, Attention& a) { a.window = 0; }},
       {"output must not share memory with q", [](Batch&, Attention& a) { a.output = a.q; }},
+      {"log_sum_exp must not share memory with output",
+       [](Batch&, Attention& a) { move_to(a.log_sum_exp, a.output); }},
       {"bias.profiles is missing", [](Batch&, Attention& a) { a.bias.profiles = {}; }},
       {"bias.profiles must be [extent, profiles=15], got [48, 16]",
        [](Batch&, Attention& a) { shorten(a.bias.coefficients, 2); }},
@@ -86,6 +91,22 @@ TEST_P(BadArguments, Prepare) {
       {"k_history must have type bf16, f16 or f32, got f8",
        [](Batch&, Prepare& a) { retype(a.k_history, DType::kF8E4M3); }},
       {"give both r and r_output", [](Batch&, Prepare& a) { a.r_output = {}; }},
+      {"cache.values must not share memory with cache.keys",
+       [](Batch&, Prepare& a) { a.cache.values = a.cache.keys; }},
+      {"v_history must not share memory with k_history",
+       [](Batch&, Prepare& a) { a.v_history = a.k_history; }},
+      {"q_output must not share memory with k",
+       [](Batch&, Prepare& a) { move_to(a.q_output, a.k); }},
+      {"q_output must not share memory with r",
+       [](Batch&, Prepare& a) { move_to(a.q_output, a.r); }},
+      {"r_output must not share memory with v",
+       [](Batch&, Prepare& a) { move_to(a.r_output, a.v); }},
+      {"r_output must not share memory with q",
+       [](Batch&, Prepare& a) { move_to(a.r_output, a.q); }},
+      {"q_output starts where its input does",
+       [](Batch&, Prepare& a) {
+         a.q_output = {a.q.data(), a.q.dtype(), a.q.shape(), a.q.device()};
+       }},
       {"epsilon must be positive", [](Batch&, Prepare& a) { a.epsilon = 0; }},
       {"scaling.floor must be from 1", [](Batch&, Prepare& a) { a.scaling.floor = 0; }},
       {"at most one of scaling.floor", [](Batch&, Prepare& a) { a.scaling.factors = a.q_norm; }},
