@@ -115,8 +115,7 @@ void size_cache(const std::optional<Paging>& paging, PoolOptions& options) {
   }
 }
 
-// Returns the sum of `lengths`.
-std::int64_t check_lengths(const PoolState& pool, std::span<const std::int64_t> lengths) {
+void check_lengths(const PoolState& pool, std::span<const std::int64_t> lengths) {
   require(std::ssize(lengths) == pool.options.sequences, "lengths must have one entry for each of ",
           "the cache's ", pool.options.sequences, " sequences, got ", lengths.size());
   std::int64_t rows = 0;
@@ -130,7 +129,6 @@ std::int64_t check_lengths(const PoolState& pool, std::span<const std::int64_t> 
             " tokens");
     rows += lengths[i];
   }
-  return rows;
 }
 
 void add_page_tables(const PoolState& pool, std::span<const Share> shares, Pass& pass,
@@ -261,23 +259,26 @@ std::size_t SequencePool::workspace_bytes(Context& context, std::int64_t tokens)
 
 SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, bool for_graph) const {
   const PoolState& pool = state();
-  const std::int64_t rows = check_lengths(pool, lengths);
+  check_lengths(pool, lengths);
   auto call = std::make_shared<PlannedCall>(
       PlannedCall{pool.books, std::make_shared<Books>(*pool.books), for_graph});
   std::vector<Share> shares;
-  std::int64_t room = std::min(rows, pool.pass_tokens());
+  std::int64_t room = pool.pass_tokens();
   for (std::int64_t sequence = 0; sequence < std::ssize(lengths); ++sequence) {
     for (std::int64_t left = lengths[sequence]; left > 0;) {
-      const std::int64_t length = std::min(left, room);
+      // Cuts can change the rounding, so a sequence's own length alone decides them.
+      const std::int64_t length = std::min(left, pool.pass_tokens());
+      if (length > room) {
+        add_pass(pool, shares, *call);
+        shares.clear();
+        room = pool.pass_tokens();
+      }
       shares.push_back({sequence, length});
       left -= length;
       room -= length;
-      if (room > 0) continue;
-      add_pass(pool, shares, *call);
-      shares.clear();
-      room = std::min(rows - call->rows, pool.pass_tokens());
     }
   }
+  if (!shares.empty()) add_pass(pool, shares, *call);
   return Plan(std::move(call));
 }
 

@@ -70,6 +70,25 @@ TEST_P(PoolTest, ALocalLayersMemoryDoesNotGrowWithItsSequence) {
   }
 }
 
+// A piece of a few tokens would take another kernel, which sums in another order.
+TEST_P(PoolTest, OtherSequencesDoNotMoveTheCutsOfALongCall) {
+  if (GetParam().kind == DeviceKind::kCuda) GTEST_SKIP() << "a GPU's bits depend on the batch";
+  constexpr int kStep = 64;
+  const Checkpoint checkpoint = seeded_checkpoint(inkling_config(kTunedLocal));
+  for (const int length : {40, kStep + 30}) {
+    const Array input = random_input(length, kTunedLocal.hidden);
+    const auto after = [&](int others) {
+      PooledLayer pooled(context(), checkpoint, {DType::kF32}, {2, 2 * kStep, kStep});
+      const Array both = stacked({random_input(others, kTunedLocal.hidden, 7), input});
+      return rows_of(pooled.forward({others, length}, both), others, length);
+    };
+    const Array alone = after(0);
+    for (const int others : {10, kStep - 3, kStep + 27}) {
+      EXPECT_TRUE(close(after(others), alone, 0)) << length << " tokens after " << others;
+    }
+  }
+}
+
 TEST_P(PoolTest, ARecordedStepReplaysOnLaterPlans) {
   constexpr int kTokens = 140;
   for (const InklingConfig& config : kSmallInklings) {
