@@ -33,11 +33,13 @@ class Run {
   Run& operator=(const Run&) = delete;
   ~Run() {
     state_.running = false;
-    state_.prepared = nullptr;
+    // A call that was refused leaves the caller's own prepared step as it was.
+    if (stepped_) state_.prepared = nullptr;
   }
 
   // Each sequence's tokens begin `stride` after those of the one before. Returns the logits.
-  const Tensor& step(const StepRows& rows, const Token* tokens, std::int64_t stride = 0) const {
+  const Tensor& step(const StepRows& rows, const Token* tokens, std::int64_t stride = 0) {
+    stepped_ = true;
     const StaticStep& step = state_.prepare(rows);
     for (std::int64_t sequence = 0; sequence < state_.options.batch; ++sequence) {
       std::copy_n(tokens + sequence * stride, rows.count(),
@@ -50,6 +52,7 @@ class Run {
  private:
   ManagerState& state_;
   const StepFunction& model_;
+  bool stepped_ = false;
 };
 
 void check_decode(const ManagerState& state, Token token) {
@@ -59,7 +62,7 @@ void check_decode(const ManagerState& state, Token token) {
 
 class StaticTreeDecoder final : public TreeDecoder {
  public:
-  StaticTreeDecoder(ManagerState& state, const Run& run) : state_(state), run_(run) {}
+  StaticTreeDecoder(ManagerState& state, Run& run) : state_(state), run_(run) {}
 
   std::int64_t room() const override { return room_of(state_); }
 
@@ -75,7 +78,7 @@ class StaticTreeDecoder final : public TreeDecoder {
 
  private:
   ManagerState& state_;
-  const Run& run_;
+  Run& run_;
   Tensor logits_;
 };
 
@@ -179,7 +182,7 @@ void StaticManager::reset() {
 Tensor StaticManager::prefill(const StepFunction& model, std::span<const Token> tokens,
                               const std::function<void(const Tensor& logits)>& on_logits) {
   ManagerState& s = state();
-  const Run run(s, model);
+  Run run(s, model);
   require(!tokens.empty(), "the prompt is empty");
   const std::int64_t count = std::ssize(tokens) / s.options.batch;
   require(count * s.options.batch == std::ssize(tokens), "the prompt's ", tokens.size(),
@@ -202,7 +205,7 @@ Tensor StaticManager::prefill(const StepFunction& model, std::span<const Token> 
 Generation StaticManager::decode(const StepFunction& model, Token token,
                                  const DecodeOptions& options, const Sampler& sampler) {
   ManagerState& s = state();
-  const Run run(s, model);
+  Run run(s, model);
   check_decode(s, token);
   require(sampler != nullptr, "the sampler is empty");
   if (options.max_tokens > 0) s.check_fit(1, 0);
@@ -221,7 +224,7 @@ Generation StaticManager::decode_lookahead(const StepFunction& model, Token toke
                                            const DecodeOptions& options, NgramPool& pool,
                                            std::int64_t window) {
   ManagerState& s = state();
-  const Run run(s, model);
+  Run run(s, model);
   check_decode(s, token);
   require(!s.options.last_logits_only, "lookahead needs the logits of all rows");
   require(!s.options.evict, "lookahead cannot match greedy decoding while the cache evicts");

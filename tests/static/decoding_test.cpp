@@ -5,7 +5,9 @@
 #include <cstdlib>
 #include <new>
 
+#include "attnkit/static_layer.hpp"
 #include "attnkit/static_manager.hpp"
+#include "layers/seeded.hpp"
 #include "support/errors.hpp"
 
 namespace {
@@ -256,6 +258,18 @@ TEST(StaticDecoding, ARefusedCallChangesNothing) {
   EXPECT_THAT([&] { manager.decode(toy_model, 1, {9}); }, fails_with("cache full"));
 }
 
+TEST(StaticDecoding, OnlyACallThatRunsReplacesAPreparedStep) {
+  StaticManager manager(toy_shape(), {{4}, {14}});
+  NgramPool pool(kVocab, 3, 2);
+  manager.prepare(3);
+  EXPECT_THAT([&] { manager.prefill(toy_model, {}); }, fails_with("the prompt is empty"));
+  EXPECT_THAT([&] { manager.decode_lookahead(toy_model, 1, {9}, pool, 0); }, fails_with("5 rows"));
+  manager.commit(0, 3);
+  EXPECT_EQ(manager.position(), 3);
+  manager.decode(toy_model, 1, {1});
+  EXPECT_THAT([&] { manager.commit(0, 1); }, fails_with("no step has been prepared"));
+}
+
 TEST(StaticDecoding, NoStepAllocates) {
   for (const CacheStyle style : {CacheStyle::kShiftPointer, CacheStyle::kSmartMask}) {
     StaticManager manager(toy_shape(5), {{1, 8}, {4}, 1, style});
@@ -272,6 +286,29 @@ TEST(StaticDecoding, NoStepAllocates) {
     EXPECT_GT(for_one, 0);  // the results, which shows that the counter works
     EXPECT_EQ(count(100), for_one);
   }
+}
+
+TEST(StaticDecoding, TheNativeLayerAllocatesNothing) {
+  const Checkpoint checkpoint = seeded_checkpoint(
+      R"({"model_type": "qwen3", "num_hidden_layers": 1, "hidden_size": 24,
+          "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16})");
+  Context context({DeviceKind::kCpu});
+  const StaticLayer layer = StaticLayer::load(context, checkpoint, 0, {.dtype = DType::kF32});
+  StaticManager manager(describe_static_model(checkpoint), {{1, 32}, {1300}});
+  context.reserve_workspace(layer.workspace_bytes(context, 1, 32, 1300));
+  std::vector<float> x(32 * 24, 1);
+  std::vector<float> y(x.size());
+  const std::int64_t before = allocations;
+  for (int call = 0; call < 120; ++call) {
+    const std::int64_t rows = call % 2 == 0 ? 20 : 1;
+    const StaticStep& step = manager.prepare(rows);
+    const Dims shape = {1, step.length, 24};
+    layer.step(context, {x.data(), DType::kF32, shape}, step.layers[0],
+               {y.data(), DType::kF32, shape});
+    manager.commit(0, rows);
+  }
+  EXPECT_EQ(allocations, before);
+  EXPECT_NE(y[0], 0);
 }
 
 }  // namespace
