@@ -38,8 +38,10 @@ void read_heads(const Json& fields, bool is_qwen3, StaticConfig& config) {
   }
 }
 
-Llama3Scaling read_llama3(const Json& settings, std::int64_t max_positions) {
-  const Json original = settings["original_max_position_embeddings"];
+Llama3Scaling read_llama3(const Json& fields, const Json& settings, std::int64_t max_positions) {
+  // For this one field, transformers lets the top level win.
+  const char* const key = "original_max_position_embeddings";
+  const Json original = fields[key] ? fields[key] : settings[key];
   const Llama3Scaling scaling{positive(settings["factor"]), positive(settings["low_freq_factor"]),
                               positive(settings["high_freq_factor"]),
                               original ? original.integer(1, kMaxPositions) : max_positions};
@@ -62,7 +64,7 @@ Rope read_rope(const Json& fields, std::int64_t max_positions) {
   const Json named = settings["rope_type"] ? settings["rope_type"] : settings["type"];
   const std::string type = named ? named.string() : "default";
   if (type == "llama3") {
-    rope.llama3 = read_llama3(settings, max_positions);
+    rope.llama3 = read_llama3(fields, settings, max_positions);
   } else if (type != "default") {
     fail(ErrorKind::kUnsupported, "rope_type '", type,
          "' is not supported; expected default or llama3");
@@ -79,6 +81,9 @@ StaticConfig StaticConfig::read(const ModelConfig& model, int index) {
          "' has no static attention layer; expected llama, qwen2 or qwen3");
   }
   const Json& fields = model.fields();
+  if (fields["is_causal"] && !fields["is_causal"].boolean()) {
+    fail(ErrorKind::kUnsupported, "is_causal is false, but static attention is always causal");
+  }
   StaticConfig config{.hidden = model.hidden_size(), .head_norm = type == "qwen3"};
   read_heads(fields, type == "qwen3", config);
   const Json positions = fields["max_position_embeddings"];

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import numpy as np
 import torch
@@ -102,6 +104,15 @@ def feed(manager, run, x, chunks=(11, 1, 7)):
         outputs.append(step.outputs["y"][:, :rows].copy())
         manager.commit(0, rows)
     return np.concatenate(outputs, axis=1)
+
+
+def check_frees_managers(runner, model, **options):
+    manager = Manager(model, **options)
+    manager.prefill(runner, [1])
+    step = weakref.ref(manager.steps[0])
+    del manager
+    gc.collect()
+    assert step() is None
 
 
 PROMPT = [3, 7, 1, 1, 9, 4, 3, 7, 1, 0, 11, 5, 2, 8]

@@ -14,6 +14,7 @@ from static_models import (
     PROMPT,
     VOCAB,
     attention_of,
+    check_frees_managers,
     feed,
     form_id,
     greedy_tokens,
@@ -100,7 +101,9 @@ def test_a_whole_model_in_onnx(tmp_path):
     model = transform(model_of("qwen3"), "decomposed")
     manager = Manager(model, step_lengths=[1, 8], cache_lengths=[48, 8])
     export.to_onnx(model, manager, tmp_path)
-    check_generation(manager, OnnxRunner(tmp_path))
+    runner = OnnxRunner(tmp_path)
+    check_generation(manager, runner)
+    check_frees_managers(runner, model, step_lengths=1, cache_lengths=[48, 8])
 
 
 def test_a_whole_model_in_executorch(tmp_path):
@@ -110,6 +113,7 @@ def test_a_whole_model_in_executorch(tmp_path):
     export.to_executorch(model, manager, tmp_path / "model.pte")
     runner = ExecuTorchRunner(tmp_path / "model.pte")
     check_generation(manager, runner)
+    check_frees_managers(runner, model, step_lengths=1, cache_lengths=[48, 8])
     with pytest.raises(ValueError, match=r"is \[1, 49\] in the graph, but \[1, 48\]"):
         runner(Manager(model, step_lengths=1, cache_lengths=[47, 8]).prepare(1))
 

@@ -3,18 +3,30 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import httpx
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from attnkit.static import Manager, NgramPool
 from attnkit.static.modules import StaticAttention, transform
 from attnkit.static.runners import NativeRunner, TorchRunner
 from oracle import assert_close
-from static_models import FAMILIES, FORMS, PROMPT, VOCAB, form_id, greedy_tokens, model_of
+from static_models import (
+    FAMILIES,
+    FORMS,
+    PROMPT,
+    VOCAB,
+    check_frees_managers,
+    form_id,
+    greedy_tokens,
+    model_of,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,9 +111,64 @@ def test_callbacks_and_stop_tokens():
     )
     assert result.tokens == streamed == expected[: expected.index(expected[2]) + 1]
     assert result.reason == "stop_token"
-    assert manager.decode(runner, 0, 30, on_token=lambda _: False).reason == "callback"
+    for no in (False, np.False_, torch.tensor(False)):
+        assert manager.decode(runner, 0, 30, on_token=lambda _, no=no: no).reason == "callback"
+    assert manager.decode(runner, 0, 2, on_token=lambda _: 0).reason == "max_tokens"
     assert manager.decode(runner, 0, 2, sampler=lambda it: len(it) - 1).tokens == [VOCAB - 1] * 2
     assert manager.decode(runner, 0, 99, sampler=np.argmin).reason == "capacity"
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_decoding_resumes_from_the_token_whose_callback_raised(lookahead):
+    expected, streamed = greedy_tokens("qwen2"), []
+
+    def interrupt(token):
+        streamed.append(token)
+        if len(streamed) == 6:
+            raise KeyboardInterrupt
+
+    manager, runner = prefilled()
+    pool = NgramPool(VOCAB, ngram=4, branches=3)
+    pool.add(expected)
+    decode = partial(manager.decode_lookahead, pool=pool, window=0) if lookahead else manager.decode
+    with pytest.raises(KeyboardInterrupt):
+        decode(runner, PROMPT[-1], 30, on_token=interrupt)
+    assert streamed + decode(runner, streamed[-1], 24).tokens == expected
+
+
+def test_a_runner_keeps_no_manager_alive():
+    static = transform(model_of("llama"))
+    check_frees_managers(TorchRunner(static), static, step_lengths=1, cache_lengths=4)
+
+
+def test_mask_values_that_a_runner_would_misread_are_refused():
+    model = model_of("llama")
+    options = {"step_lengths": 4, "cache_lengths": 16}
+    for runner in (NativeRunner(model), TorchRunner(transform(model))):
+        with pytest.raises(ValueError, match="needs mask_visible=0"):
+            Manager(model.config, mask_visible=1, mask_hidden=0, **options).prefill(runner, PROMPT)
+    with pytest.raises(ValueError, match="mask_hidden must be negative"):
+        Manager(model.config, mask_hidden=1, **options).prefill(runner, PROMPT)
+
+
+def test_attention_that_computes_something_else_is_refused():
+    model = copy.deepcopy(model_of("llama"))
+    model.model.layers[1].self_attn.scaling = 1.0
+    with pytest.raises(ValueError, match="the scaling must be"):
+        transform(model)
+    model.config.is_causal = False
+    with pytest.raises(ValueError, match="always causal"):
+        transform(model)
+    with pytest.raises(ValueError, match="always causal"):
+        NativeRunner(model)
+
+
+def test_the_original_context_at_the_top_of_a_config_wins():
+    fields = model_of("llama").config.to_dict() | {"original_max_position_embeddings": 150}
+    cos = Manager(fields, step_lengths=64, cache_lengths=0).prepare(64).inputs["cos"]
+    model = transformers.LlamaModel(transformers.LlamaConfig(**copy.deepcopy(fields)))
+    expected, _ = model.rotary_emb(torch.zeros(1), torch.arange(64)[None])
+    assert_close(cos, expected[0], "float32")
 
 
 def test_errors_leave_the_state_as_it_was():
@@ -118,6 +185,7 @@ def test_errors_leave_the_state_as_it_was():
         (lambda: manager.prefill(runner, [[1], [2]]), ValueError, "a batch of 1"),
         (lambda: manager.decode(runner, VOCAB, 1), ValueError, "from 0 to 11"),
         (lambda: manager.decode(runner, 0, 1, sampler=str), ValueError, "must be an integer"),
+        (lambda: manager.decode(runner, 0, 1, stop_tokens=2), ValueError, "stop_tokens must be"),
         (lambda: manager.decode(broken, 0, 1), KeyError, "from the model"),
         (
             lambda: manager.decode_lookahead(runner, 0, 1, pool=pool, window=0),
@@ -139,7 +207,7 @@ def test_the_example_on_a_real_model(runtime):
         folder = huggingface_hub.snapshot_download(
             REAL_MODEL, allow_patterns=["*.json", "*.jinja", "model.safetensors"]
         )
-    except OSError as error:
+    except (OSError, ValueError, httpx.HTTPError) as error:  # a proxy may give any of them
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
     command = [sys.executable, EXAMPLE, "--model", folder, "--runtime", runtime, "--tokens", "12"]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -94,5 +94,6 @@ class StepGraph(nn.Module):
         dtype = str(next(layer.parameters()).dtype).removeprefix("torch.")
         if {it.dtype.name for it in (io.cos, io.mask, io.new_keys)} != {dtype}:
             raise ValueError(f"layer {layer.index} is {dtype}, so the manager needs that dtype")
+        step._check_mask(added=not form.masked_softmax)
         masks = (name for name in self.input_names if name.startswith("mask_"))
         return next(name for name in masks if step.inputs[name].ctypes.data == io.mask.ctypes.data)

@@ -25,6 +25,11 @@ def _count(name: str, value: object) -> int:
     return integer(name, value, 0, INT32_MAX)
 
 
+def _is_false(answer: object) -> bool:
+    """Also a NumPy or torch False, but neither None nor 0, which a mere printer may return."""
+    return (answer.tolist() if hasattr(answer, "tolist") else answer) is False
+
+
 def _integers(name: str, values: Any, most_axes: int = 1) -> NDArray[np.int64]:
     try:
         array = np.atleast_1d(np.asarray(values))
@@ -117,6 +122,7 @@ class Manager:
         dtype = float_name("dtype", dtype)
         lengths = _integers("step_lengths", step_lengths).tolist()
         ring = one_of("style", style, ("shift_pointer", "smart_mask")) == "smart_mask"
+        mask_values = float(mask_visible), float(mask_hidden)
         self._native = _core.StaticManager(
             model,
             lengths,
@@ -131,8 +137,7 @@ class Manager:
             dtype,
             dtype if cache_dtype is None else type_name("cache_dtype", cache_dtype),
             dtype if mask_dtype is None else type_name("mask_dtype", mask_dtype),
-            float(mask_visible),
-            float(mask_hidden),
+            *mask_values,
         )
         self._steps: dict[int, Step] = {}
         indices = [index for index, _, _ in model.layers]
@@ -141,7 +146,7 @@ class Manager:
             if layer is not None:
                 x["x"] = np.zeros((batch, length, checkpoint.hidden_size), numpy_type(dtype))
                 y["y"] = np.zeros_like(x["x"])
-            self._steps[length] = Step(self._native, length, indices, not ring, x, y)
+            self._steps[length] = Step(self._native, length, indices, not ring, x, y, mask_values)
 
     @property
     def position(self) -> int:
@@ -262,12 +267,14 @@ class Manager:
         stop_tokens: Iterable[int],
         on_token: OnToken | None,
     ) -> tuple[Callable[[int], None], int, int, list[int], Callable[[int], bool]]:
+        if not isinstance(stop_tokens, Iterable):
+            raise ValueError(f"stop_tokens must be a list of integers, got {stop_tokens!r}")
         return (
             self._caller(model),
             _count("token", token),
             _count("max_tokens", max_tokens),
             [_count("a stop token", it) for it in stop_tokens],
-            lambda new: on_token is None or on_token(new) is not False,
+            lambda new: on_token is None or not _is_false(on_token(new)),
         )
 
     @staticmethod

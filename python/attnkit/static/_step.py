@@ -35,11 +35,13 @@ class Step:
         moves: bool,
         own_inputs: Arrays,
         own_outputs: Arrays,
+        mask_values: tuple[float, float],
     ) -> None:
         self._manager = manager
         self._length = length
         self._numbers = {index: number for number, index in enumerate(indices)}
         self._moves = moves
+        self._mask_values = mask_values
         self._own_inputs = own_inputs
         self._outputs = own_outputs | self._views(manager.outputs(length))
         self._inputs: Arrays = {}
@@ -70,6 +72,14 @@ class Step:
             tensors = self._manager.layer(self._length, self._numbers[index])
             self._layers[index] = LayerIo(*(as_array(it, self._manager) for it in tensors))
         return self._layers[index]
+
+    def _check_mask(self, *, added: bool) -> None:
+        """For attnkit's own layers. Other values are for graphs that were quantised elsewhere."""
+        visible, hidden = self._mask_values
+        if visible != 0:
+            raise ValueError(f"this model needs mask_visible=0, got {visible}")
+        if added and hidden > 0:
+            raise ValueError(f"this model adds the mask, so mask_hidden must be negative: {hidden}")
 
     def _views(self, tensors: list[tuple[str, _core.Tensor]]) -> Arrays:
         return {name: as_array(tensor, self._manager) for name, tensor in tensors}

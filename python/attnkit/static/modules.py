@@ -1,6 +1,7 @@
 """The step as a torch module, and the conversion of transformers layers and models to it."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,6 +42,10 @@ def convert_layer(
         raise ValueError("the projections must be plain nn.Linear, neither quantised nor adapted")
     form = as_form(form)
     dim = attention.head_dim
+    if not getattr(attention.config, "is_causal", True):
+        raise ValueError("is_causal is false, but static attention is always causal")
+    if not math.isclose(attention.scaling, dim**-0.5):
+        raise ValueError(f"the scaling must be 1 / sqrt(head_dim), got {attention.scaling}")
     order = torch.arange(dim)
     if is_interleaved("weight_layout", weight_layout) != (form.rope_layout == "interleaved"):
         order = order.view((2, -1) if form.rope_layout == "interleaved" else (-1, 2)).T.flatten()

@@ -1,8 +1,12 @@
-"""Models for a `Manager` to drive. Each is called with a `Step`, and fills its outputs."""
+"""Models for a `Manager` to drive. Each is called with a `Step`, and fills its outputs.
+
+A runner may serve many managers. It holds their steps weakly, so that their caches can be freed.
+"""
 
 import os
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from attnkit.static._arrays import as_torch
 from attnkit.static._layer import load_layer
@@ -31,6 +35,7 @@ class NativeRunner:
 
         from attnkit.static._graph import run_decoder
 
+        step._check_mask(added=False)
         inputs = step.inputs
         with torch.no_grad():
             logits = run_decoder(
@@ -47,7 +52,7 @@ class TorchRunner:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._graphs: dict[Step, Any] = {}
+        self._graphs: WeakKeyDictionary[Step, Any] = WeakKeyDictionary()
 
     def __call__(self, step: Step) -> None:
         import torch
@@ -73,7 +78,7 @@ class OnnxRunner:
         }
         if not self._sessions:
             raise ValueError(f"there is no step_<length>.onnx in {os.fspath(folder)!r}")
-        self._bindings: dict[Step, tuple[Any, dict[str, int]]] = {}
+        self._bindings: WeakKeyDictionary[Step, tuple[Any, dict[str, int]]] = WeakKeyDictionary()
 
     def __call__(self, step: Step) -> None:
         session = _for_step(self._sessions, step)
@@ -108,7 +113,7 @@ class ExecuTorchRunner:
             raise ValueError(f"there is no program {os.fspath(path)!r}")
         self._program = runtime.Runtime.get().load_program(Path(path))
         self._methods = {it: self._program.load_method(it) for it in self._program.method_names}
-        self._checked: set[Step] = set()
+        self._checked: WeakSet[Step] = WeakSet()
 
     def __call__(self, step: Step) -> None:
         method = _for_step(self._methods, step)
