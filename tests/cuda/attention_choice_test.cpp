@@ -103,6 +103,13 @@ TEST_F(AttentionChoice, TmaBoxesNeverCrossAPage) {
   }
 }
 
+TEST_F(AttentionChoice, TmaServesASingleKvHead) {
+  PagedAttentionCall call = attention_call(1, 500, 128);
+  call.kv_heads = 1;
+  call.cache.keys.head_stride = call.cache.values.head_stride = 0;
+  EXPECT_EQ(route(call).box_rows, 128);
+}
+
 TEST_F(AttentionChoice, Fp8IsGatheredButStaysOnTensorCores) {
   PagedAttentionCall call = attention_call(1, 500);
   call.cache.keys.dtype = call.cache.values.dtype = DType::kF8E4M3;

@@ -101,8 +101,9 @@ const char* tma_declines(const KvPools& cache) {
   if (box_rows(cache) < kSwizzledRows) return "the page size is no multiple of 8";
   if (cache.pages.pool_pages == 0) return "the pool has no pages";
   for (const PagedPool& pool : {cache.keys, cache.values}) {
-    const auto [least, most] = std::minmax({pool.page_stride, pool.head_stride, pool.token_stride});
-    if (least == 0 || most >= kStrideLimit) return "a pool's stride is out of TMA's range";
+    if (std::max({pool.page_stride, pool.head_stride, pool.token_stride}) >= kStrideLimit) {
+      return "a pool's stride is out of TMA's range";
+    }
   }
   return nullptr;
 }

@@ -12,7 +12,7 @@ CUtensorMap describe_pool(const PagedAttentionCall& call, const PagedPool& pool,
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto count = [](int size) { return static_cast<cuuint64_t>(size); };
   const auto bytes = [&](std::int64_t stride) -> cuuint64_t {
-    return stride * size_of(pool.dtype);
+    return stride == 0 ? 16 : stride * size_of(pool.dtype);  // an axis of size 1 has none
   };
   const PageMap& pages = call.cache.pages;
   const std::array sizes = {count(call.dim), count(pages.page_size), count(call.kv_heads),
