@@ -138,11 +138,19 @@ LayerTypes read_layer_types(const Json& fields, const Family* family) {
   return types;
 }
 
+// The text's type decides, except that Inkling 2 has another layer whatever its text is called.
+std::string read_model_type(const Json& config, const Json& fields) {
+  const Json outer = config["model_type"];
+  const bool outer_decides =
+      !fields["model_type"] || (outer && outer.string().starts_with("inkling2"));
+  return (outer_decides ? config : fields)["model_type"].string();
+}
+
 }  // namespace
 
 ModelConfig::ModelConfig(const Json& config)
     : fields_(config["text_config"] ? config["text_config"] : config),
-      model_type_((fields_["model_type"] ? fields_ : config)["model_type"].string()),
+      model_type_(read_model_type(config, fields_)),
       layer_types_(read_layer_types(fields_, find_family(model_type_))),
       main_layer_count_(layer_count()) {
   const Family* family = find_family(model_type_);

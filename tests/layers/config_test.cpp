@@ -107,6 +107,9 @@ TEST(ConfigTest, VariantsThatWouldComeOutWrongAreUnsupported) {
       {with_fields(kQwen, R"("hidden_act": "gelu")"), "hidden_act 'gelu'"},
       {with_fields(kQwen, R"("output_gate_type": "tanh")"), "output_gate_type 'tanh'"},
       {with_fields(kQwen, R"("linear_allow_neg_eigval": true)"), "linear_allow_neg_eigval"},
+      {with_fields(R"({"model_type": "inkling2_mm_model"})",
+                   R"("text_config": )" + std::string(kInkling)),
+       "model_type 'inkling2_mm_model'"},
       {with_type(kInkling, "inkling2_model"), "model_type 'inkling2_model'"},
       {with_fields(kInkling, R"("layer_types": ["moe", "hybrid", "hybrid"])"), "this one is moe"},
       {with_type(gdn_config(), "mamba2"), "model_type 'mamba2'"}};
