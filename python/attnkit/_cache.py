@@ -57,6 +57,7 @@ class Cache:
         self._lock = threading.Lock()
         self._recent_workspace: tuple[object, int] = (None, 0)
         self._recent_table: DeviceTable | None = None
+        self._captured_lengths: set[tuple[int, ...]] = set()
         self._lasting_tables: dict[tuple[int, ...], DeviceTable] = {}
         self._graph_entries = 0
         if layer.device.startswith("cuda"):
@@ -92,6 +93,8 @@ class Cache:
             raise ValueError(f"advance is for CUDA graphs, but the layer is on {device}")
         with self._lock:
             plan = self._pool.plan(new, True)
+            if new not in self._captured_lengths:
+                raise ValueError(f"no CUDA graph has captured lengths={list(new)} on this cache")
             if self._layer.paged:
                 self._write_table(context_on(device), self._graph_table(plan), plan)
             self._pool.commit(plan)

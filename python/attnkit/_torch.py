@@ -39,6 +39,8 @@ def forward(cache: Cache, lengths: tuple[int, ...], x: torch.Tensor) -> torch.Te
         workspace = y.new_empty(size, dtype=torch.uint8)
         context.use_workspace(workspace.data_ptr(), size)
         cache._pool.run(context, plan, table.address, x_view, y_view, not captured)
+        if captured:
+            cache._captured_lengths.add(lengths)
     else:
         _host.forward(cache, lengths, x_view, y_view)
     return y if rows is x else y.to(x.device, x.dtype)

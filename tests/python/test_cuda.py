@@ -67,6 +67,8 @@ def test_a_step_in_a_cuda_graph(model, dtype, lengths):
     # Calls with other lengths must not disturb what the graph reads.
     for other in ([3, 4], [2, 2]):
         layer(for_layer(layer, model.input(sum(other))), cache, other)
+    with pytest.raises(ValueError, match="no CUDA graph has captured"):
+        cache.advance([2, 2])
     cache.reset()
 
     inputs = [model.input(n * steps, seed) for seed, n in enumerate(lengths)]
