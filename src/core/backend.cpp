@@ -75,8 +75,10 @@ void Backend::delta_mixer(Step& step, const MixerCall& call) {
   const Arena::Scope scope(step.arena);
   DeltaRuleCall rule = call.rule;
   const auto convolve = [&](const Rows& input, const ConvPart& conv, int heads, int dim) {
-    void* data = step.arena.take(size_of(input.dtype) * rule.sequences.rows * heads * dim);
-    const Rows output = Rows::contiguous(data, input.dtype, heads, dim);
+    // The reference, which takes rows of any type, must not round keys that are nearly equal.
+    const DType dtype = working_type(input.dtype);
+    void* data = step.arena.take(size_of(dtype) * rule.sequences.rows * heads * dim);
+    const Rows output = Rows::contiguous(data, dtype, heads, dim);
     causal_conv(step, {rule.sequences, heads, dim, input, output, conv});
     return output;
   };
