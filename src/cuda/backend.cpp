@@ -139,11 +139,11 @@ extern "C" int attnkit_cuda_device_count() { return attnkit::cuda::count_devices
 
 extern "C" attnkit::Backend* attnkit_cuda_make_backend(int index,
                                                        const attnkit::ContextOptions* options) {
-  using namespace attnkit::cuda;
-  Hardware hardware = query_hardware(index);
-  require_supported(hardware.gpu, hardware.name);
-  const DeviceGuard guard(index);
+  namespace cuda = attnkit::cuda;
+  cuda::Hardware hardware = cuda::query_hardware(index);
+  cuda::require_supported(hardware.gpu, hardware.name);
+  const cuda::DeviceGuard guard(index);
   // Code that was compiled for an older GPU lacks the waits that Hopper's launches rely on.
-  hardware.gpu.portable = options->portable || compiled_capability() < 90;
-  return new CudaBackend(index, std::move(hardware));
+  hardware.gpu.portable = options->portable || cuda::compiled_capability() < 90;
+  return new cuda::CudaBackend(index, std::move(hardware));
 }
