@@ -93,10 +93,11 @@ class Cache:
             raise ValueError(f"advance is for CUDA graphs, but the layer is on {device}")
         with self._lock:
             plan = self._pool.plan(new, True)
+            table = self._graph_table(plan) if self._layer.paged else None
             if new not in self._captured_lengths:
                 raise ValueError(f"no CUDA graph has captured lengths={list(new)} on this cache")
-            if self._layer.paged:
-                self._write_table(context_on(device), self._graph_table(plan), plan)
+            if table is not None:
+                self._write_table(context_on(device), table, plan)
             self._pool.commit(plan)
 
     def state(self, sequence: int) -> dict[str, NDArray[np.float32]]:
