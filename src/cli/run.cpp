@@ -32,7 +32,13 @@ void require_one_rank(const char* option, int ranks) {
 namespace fs = std::filesystem;
 
 std::set<fs::path> files_of(const Checkpoint& checkpoint, const fs::path& folder) {
-  std::set<fs::path> files = {folder / "config.json", folder / "model.safetensors.index.json"};
+  std::set<fs::path> files = {folder / "config.json"};
+  // These names belong to the model even if it is loaded from other files.
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    if (name.starts_with("model.") || name.starts_with("model-")) files.insert(entry->path());
+  }
   TensorSource& source = *detail::CheckpointState::of(checkpoint).source;
   for (const std::string& name : source.names()) {
     // Without an index, an earlier run's output beside the shards is taken for one of them.

@@ -138,6 +138,8 @@ TEST_F(CliTest, AFailedRunExitsWithOneAndLeavesNoFile) {
   expect_refusal(to + "absent/out", 1, "there is no folder");
   expect_refusal(to + "case/io.safetensors", 1, "is the input file");
   expect_refusal(to + "case/model.safetensors", 1, "is one of the model's files");
+  folder.write("case/model-unused.bin", "weights");
+  expect_refusal(to + "case/model-unused.bin", 1, "is one of the model's files");
   io["input"] = Array({2, 5});
   write_io();
   expect_refusal(run, 1, "must be [tokens, hidden_size=37] for layer 0, got [2, 5]");
