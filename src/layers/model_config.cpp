@@ -133,7 +133,7 @@ LayerTypes read_layer_types(const Json& fields, const Family* family) {
   LayerTypes types;
   for (int i = 0; i < count; ++i) {
     const std::string type = items[i].string();
-    types.push_back(type == "mamba" ? "linear_attention" : type);  // transformers' older name
+    types.push_back(type == "mamba" ? kLinear : type);  // transformers' older name
   }
   return types;
 }
