@@ -12,6 +12,7 @@
 #include "attnkit/ops.hpp"
 #include "attnkit/rope.hpp"
 #include "attnkit/sequence_pool.hpp"
+#include "attnkit/sparse_mla.hpp"
 #include "attnkit/static_layer.hpp"
 #include "attnkit/static_manager.hpp"
 #include "attnkit/tensor.hpp"

@@ -49,6 +49,8 @@ struct ContextOptions {
   /// Leaves out the kernels for the newest hardware (Hopper, AVX-512). Setting the environment
   /// variable ATTNKIT_PORTABLE to 1 does the same for every context.
   bool portable = false;
+  /// A sequence's results have the same bits alone and in any batch, on any number of threads.
+  bool batch_invariant = false;
 };
 
 /// A kernel that a call considered.

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "core/fail.hpp"
 
@@ -28,6 +29,12 @@ class HostRecording final : public Recording {
 
  private:
   std::function<void(void*)> work_;
+};
+
+struct SeparateHeads final : PackedMatrix {
+  using PackedMatrix::PackedMatrix;
+
+  std::vector<std::unique_ptr<PackedMatrix>> heads;
 };
 
 [[noreturn]] void fail_to_allocate(std::size_t bytes) {
@@ -71,6 +78,28 @@ std::unique_ptr<Recording> Backend::record(std::function<void(void*)> work) {
   return std::make_unique<HostRecording>(std::move(work));
 }
 
+std::unique_ptr<PackedMatrix> Backend::pack_heads(std::span<const Tensor> heads,
+                                                  DType activations) {
+  auto packed = std::make_unique<SeparateHeads>(heads.front().size(0), heads.front().size(1));
+  for (const Tensor& head : heads) packed->heads.push_back(pack({&head, 1}, activations));
+  return packed;
+}
+
+void Backend::head_linear(Step& step, const HeadLinearCall& call) {
+  const auto* packed = dynamic_cast<const SeparateHeads*>(call.weight);
+  require(packed != nullptr && std::ssize(packed->heads) == call.input.size(1),
+          "head_linear: the weights were not packed for ", call.input.size(1), " heads on ",
+          device());
+  for (std::int64_t head = 0; head < call.input.size(1); ++head) {
+    KernelLog repeated;
+    Step own{*this,         step.stream,  step.arena, head == 0 ? step.log : repeated,
+             step.planning, step.has_data};
+    linear(own,
+           {call.input.select(1, head), packed->heads[head].get(), call.output.select(1, head)});
+    step.arena = own.arena;
+  }
+}
+
 void Backend::delta_mixer(Step& step, const MixerCall& call) {
   const Arena::Scope scope(step.arena);
   DeltaRuleCall rule = call.rule;
@@ -104,6 +133,10 @@ void Backend::rotate(Step& /*step*/, const RotateCall& /*call*/) {
 
 void Backend::masked_attention(Step& /*step*/, const MaskedAttentionCall& /*call*/) {
   fail(ErrorKind::kUnsupported, "masked_attention: no kernel on ", device());
+}
+
+SparseBackend& Backend::sparse() {
+  fail(ErrorKind::kUnsupported, "sparse MLA: no kernels on ", device());
 }
 
 }  // namespace attnkit

@@ -16,6 +16,7 @@ namespace attnkit {
 
 struct RotateCall;           // in core/static_calls.hpp
 struct MaskedAttentionCall;  // likewise
+class SparseBackend;         // in core/sparse_backend.hpp
 
 /// A projection's weights in a back end's own layout. Any context on that device can use them.
 class PackedMatrix {
@@ -38,6 +39,13 @@ struct LinearCall {
   const PackedMatrix* weight = nullptr;
   Tensor output;  // [tokens, outputs]
   Tensor bias;    // optional [outputs], contiguous, from `allocate`, of the working type
+};
+
+/// A product for each head, under the rules of LinearCall.
+struct HeadLinearCall {
+  Tensor input;                          // [tokens, heads, inputs]
+  const PackedMatrix* weight = nullptr;  // from `pack_heads`; its sizes are one head's
+  Tensor output;                         // [tokens, heads, outputs]
 };
 
 /// Work that can be run again on the same memory: a CUDA graph on a GPU.
@@ -74,7 +82,13 @@ class Backend {
   /// perhaps unaligned. Weights may be rounded to `activations`, and no further.
   virtual std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks, DType activations) = 0;
 
+  /// As `pack`, for blocks of one shape that stay apart. The defaults of this and of `head_linear`
+  /// treat each head as a projection of its own.
+  virtual std::unique_ptr<PackedMatrix> pack_heads(std::span<const Tensor> heads,
+                                                   DType activations);
+
   virtual void linear(Step& step, const LinearCall& call) = 0;
+  virtual void head_linear(Step& step, const HeadLinearCall& call);
   virtual void causal_conv(Step& step, const ConvCall& call) = 0;
   virtual void delta_rule(Step& step, const DeltaRuleCall& call) = 0;
   virtual void gated_norm(Step& step, const NormCall& call) = 0;
@@ -86,6 +100,7 @@ class Backend {
   virtual void paged_attention(Step& step, const PagedAttentionCall& call);
   virtual void rotate(Step& step, const RotateCall& call);
   virtual void masked_attention(Step& step, const MaskedAttentionCall& call);
+  virtual SparseBackend& sparse();
 };
 
 /// Where the tensors of a back end live.

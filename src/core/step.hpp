@@ -49,6 +49,8 @@ class Arena {
     return static_cast<T*>(take(count * sizeof(T)));
   }
 
+  /// What is left to take. It means nothing while planning.
+  std::size_t spare() const { return (capacity_ - used_) / kAlignment * kAlignment; }
   std::size_t peak() const { return peak_; }
 
  private:

@@ -145,5 +145,6 @@ extern "C" attnkit::Backend* attnkit_cuda_make_backend(int index,
   const cuda::DeviceGuard guard(index);
   // Code that was compiled for an older GPU lacks the waits that Hopper's launches rely on.
   hardware.gpu.portable = options->portable || cuda::compiled_capability() < 90;
+  hardware.gpu.batch_invariant = options->batch_invariant;
   return new cuda::CudaBackend(index, std::move(hardware));
 }

@@ -13,6 +13,7 @@ struct Gpu {
   int multiprocessors = 0;
   std::size_t shared_bytes_per_block = 0;  // the most that a kernel can opt in to
   bool portable = false;                   // leave out what sm_80 lacks
+  bool batch_invariant = false;            // a sequence's bits must not depend on the batch
 
   bool hopper() const { return compute_capability == 90 && !portable; }
 };
