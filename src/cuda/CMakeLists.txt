@@ -28,7 +28,7 @@ endfunction()
 
 # A library of its own, which libattnkit opens on first use.
 add_library(attnkit_cuda MODULE
-  backend.cpp choice.cpp device.cpp launch.cpp linear.cpp recording.cpp)
+  backend.cpp choice.cpp device.cpp launch.cpp linear.cpp recording.cpp sparse_backend.cpp)
 attnkit_cuda_sources(attnkit_cuda
   conv.cu norm.cu skinny_linear.cu recurrent/general.cu recurrent/tuned.cu)
 target_link_libraries(attnkit_cuda PRIVATE
@@ -38,3 +38,6 @@ target_link_options(attnkit_cuda PRIVATE LINKER:--exclude-libs,ALL)
 
 add_subdirectory(attention)
 add_subdirectory(chunked)
+add_subdirectory(latent)
+add_subdirectory(select)
+add_subdirectory(sparse)

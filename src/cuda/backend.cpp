@@ -11,6 +11,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/linear.hpp"
 #include "cuda/recording.hpp"
+#include "cuda/sparse_backend.hpp"
 #include "cuda/status.hpp"
 
 namespace attnkit::cuda {
@@ -20,7 +21,10 @@ class CudaBackend final : public Backend {
  public:
   /// The device must be current.
   CudaBackend(int index, Hardware hardware)
-      : index_(index), hardware_(std::move(hardware)), projector_(gpu()) {
+      : index_(index),
+        hardware_(std::move(hardware)),
+        projector_(gpu()),
+        sparse_(make_sparse_backend(index, gpu())) {
     load_conv_kernels();
     load_norm_kernels();
     load_recurrent_kernels();
@@ -122,12 +126,15 @@ class CudaBackend final : public Backend {
     run_masked_attention(step, gpu(), call);
   }
 
+  SparseBackend& sparse() override { return *sparse_; }
+
  private:
   const Gpu& gpu() const { return hardware_.gpu; }
 
   int index_;
   Hardware hardware_;
   Projector projector_;
+  std::unique_ptr<SparseBackend> sparse_;
   // Clearing memory and uploading weights need not wait for the caller's streams.
   Stream setup_stream_ = make_stream(cudaStreamNonBlocking);
 };

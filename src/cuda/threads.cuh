@@ -17,6 +17,15 @@ __device__ __forceinline__ float sum_lanes(float value, int lanes, int spacing =
   return value;
 }
 
+/// Likewise the largest, over neighbouring lanes.
+__device__ __forceinline__ float max_lanes(float value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    if (distance < lanes) value = fmaxf(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
 /// The stream's next kernel may start once every block has called this or ended.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/attention_calls.hpp"
-#include "cuda/attention/fp8.cuh"
+#include "cuda/fp8.cuh"
 #include "cuda/threads.cuh"
 
 namespace attnkit::cuda::attention {

@@ -9,6 +9,7 @@
 #include "cuda/attention/key_tiles.cuh"
 #include "cuda/elements.cuh"
 #include "cuda/launch.hpp"
+#include "cuda/threads.cuh"
 
 namespace attnkit::cuda::attention {
 namespace {
@@ -186,7 +187,7 @@ __global__ void __launch_bounds__(kThreads) merge_shares(const __grid_constant__
     top = fmaxf(top, __shfl_xor_sync(tile::kWholeWarp, top, distance));
   }
   const float weight = ptx::exp2(log_sum - top);
-  const float sum = tile::sum_lanes<kWarpLanes>(weight);
+  const float sum = sum_lanes(weight, kWarpLanes);
   for (int channel = lane; channel < call.dim; channel += kWarpLanes) {
     float total = 0;
 #pragma unroll 8

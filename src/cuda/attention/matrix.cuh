@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "cuda/attention/fp8.cuh"
+#include "cuda/fp8.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/threads.cuh"
 #include "cuda/tile/tile.cuh"

@@ -5,9 +5,9 @@
 // Taps within the call read k and v themselves, so blocks never wait for each other.
 #include <bit>
 
-#include "cuda/attention/fp8.cuh"
 #include "cuda/attention/kernels.hpp"
 #include "cuda/attention/prepare_share.cuh"
+#include "cuda/fp8.cuh"
 #include "cuda/gates.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/threads.cuh"

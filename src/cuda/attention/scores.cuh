@@ -11,16 +11,14 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 
 #include "cuda/attention/matrix.cuh"
 #include "cuda/attention/plan.hpp"
 #include "cuda/ptx/approximate.cuh"
+#include "cuda/threads.cuh"
 
 namespace attnkit::cuda::attention {
 
-constexpr float kLog2E = std::numbers::log2e_v<float>;
-constexpr float kLn2 = std::numbers::ln2_v<float>;
 /// Below every real logit, yet finite, so that a row which has seen no key computes no NaN.
 constexpr float kLowestShift = -1e30F;
 
@@ -95,7 +93,7 @@ class RunningSoftmax {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = tile::sum_lanes<4>(sums_[half]);
+      const float sum = sum_lanes(sums_[half], 4);
       factors[half] = sum == 0 ? 0 : factor * ptx::reciprocal(sum);
       log_sums[half] = shifts_[half] + ptx::log2(sum);
     }

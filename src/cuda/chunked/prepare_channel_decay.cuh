@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/chunked/prepare_solve.cuh"
+#include "cuda/threads.cuh"
 
 namespace attnkit::cuda::chunked {
 
@@ -154,7 +155,7 @@ __device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule,
   for (int half = 0; half < 2; ++half) {
     const SpanProducts(&levels)[kLaneLevels] = within_half[half];
     key_products.pairs[3 * half] = pick_pair(0, levels[0].keys, levels[1].keys, levels[2].keys);
-    query_products.pairs[3 * half] = pick_pair(tile::sum_lanes<4>(self[half]), levels[0].queries,
+    query_products.pairs[3 * half] = pick_pair(sum_lanes(self[half], 4), levels[0].queries,
                                                levels[1].queries, levels[2].queries);
   }
 }

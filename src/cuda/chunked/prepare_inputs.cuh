@@ -7,6 +7,7 @@
 #include "cuda/chunked/factors.cuh"
 #include "cuda/chunked/scalars.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/threads.cuh"
 
 namespace attnkit::cuda::chunked {
 
@@ -271,7 +272,7 @@ class InputReader {
         squares[i] = first + i < count ? tile::dot(results[i], results[i]) : 0;
       }
 #pragma unroll
-      for (float& sum : squares) sum = tile::sum_lanes<kHeadPieces>(sum);
+      for (float& sum : squares) sum = sum_lanes(sum, kHeadPieces);
 #pragma unroll
       for (int i = 0; i < kConvWidth; ++i) {
         const float scale = length * inverse_length(squares[i]);

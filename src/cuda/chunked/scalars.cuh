@@ -8,10 +8,9 @@
 
 #include "core/calls.hpp"
 #include "cuda/gates.cuh"
+#include "cuda/ptx/approximate.cuh"
 
 namespace attnkit::cuda::chunked {
-
-constexpr float kLog2E = 1.4426950408889634F;
 
 /// Calls `function` with a value of the C++ type of `dtype`.
 template <class Function>

@@ -5,6 +5,7 @@
 
 #include "cuda/chunked/scan_state.cuh"
 #include "cuda/ptx/async_copy.cuh"
+#include "cuda/threads.cuh"
 
 namespace attnkit::cuda::chunked {
 
@@ -66,7 +67,7 @@ class RowMover {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const Piece x = tile::unpack<T>(piece(slabs, i));
-      squares[i] = tile::sum_lanes<kPieces>(tile::dot(x, x));
+      squares[i] = sum_lanes(tile::dot(x, x), kPieces);
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {

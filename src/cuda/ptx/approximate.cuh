@@ -1,6 +1,16 @@
 // Single-instruction transcendentals, good to about 2^-22. They flush subnormals to zero.
 #pragma once
 
+#include <numbers>
+
+namespace attnkit::cuda {
+
+// To and from the instructions' base of 2.
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+constexpr float kLn2 = std::numbers::ln2_v<float>;
+
+}  // namespace attnkit::cuda
+
 namespace attnkit::cuda::ptx {
 
 __device__ __forceinline__ float exp2(float x) {

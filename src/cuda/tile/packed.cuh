@@ -93,13 +93,4 @@ __device__ __forceinline__ float dot(const Piece& x, const Piece& y) {
 
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
-/// Sums over each aligned group of `kLanes` lanes; all of them get the result.
-template <int kLanes>
-__device__ __forceinline__ float sum_lanes(float value) {
-#pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, step);
-  return value;
-}
-
 }  // namespace attnkit::cuda::tile

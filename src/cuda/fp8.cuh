@@ -9,7 +9,7 @@
 #include "cuda/elements.cuh"
 #include "cuda/tile/packed.cuh"
 
-namespace attnkit::cuda::attention {
+namespace attnkit::cuda {
 
 __device__ __forceinline__ __half2 widen_fp8_pair(std::uint16_t pair) {
 #if __CUDA_ARCH__ >= 890
@@ -56,4 +56,4 @@ __device__ __forceinline__ float load_cached(void* data, DType dtype, std::int64
   return __low2float(widen_fp8_pair(static_cast<const std::uint8_t*>(data)[offset]));
 }
 
-}  // namespace attnkit::cuda::attention
+}  // namespace attnkit::cuda

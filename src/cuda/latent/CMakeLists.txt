@@ -1,0 +1,1 @@
+target_sources(attnkit_cuda PRIVATE latent.cpp)
