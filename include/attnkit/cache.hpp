@@ -29,9 +29,17 @@ struct CacheOptions {
   std::int64_t page_size = 64;
   std::int64_t conv_page_size = 4;
   /// The type of keys and values: the layer's unless set. An FP8 cache holds value / scale.
+  /// For sparse MLA, kU8 names vLLM's fp8_ds_mla, and k_scale is the only scale.
   std::optional<DType> kv_dtype;
   float k_scale = 1;
   float v_scale = 1;
+
+  // For sparse MLA.
+
+  /// With an FP8 cache, makes sparse attention round its queries to FP8 too, as value / q_scale.
+  std::optional<float> q_scale;
+  /// If false, the indexer's keys and queries keep the layer's type, and are not FP8.
+  bool quantise_index = true;
 };
 
 struct PoolSpec {
@@ -46,6 +54,7 @@ struct CacheSpec {
   StateOrder state_order = StateOrder::kValueKey;
   float k_scale = 1;
   float v_scale = 1;
+  std::optional<float> q_scale;
 
   std::int64_t bytes() const;
 };
@@ -55,6 +64,7 @@ struct CacheSpec {
 /// KDA and GDN use "recurrent" and either "conv_q", "conv_k" and "conv_v" or one joined "conv".
 /// Inkling uses "kv" and "conv", each [pages, kv_heads, page_size, row]. A row starts with k and
 /// then v; whatever follows them is left alone. Static layers use "kv" alone.
+/// Sparse MLA uses "latent", and "index" if it owns an indexer, as in attnkit/sparse_mla.hpp.
 class Cache {
  public:
   /// An empty cache, for `bind`.
@@ -71,6 +81,9 @@ class Cache {
   void set_scales(float k_scale, float v_scale);
   float k_scale() const { return k_scale_; }
   float v_scale() const { return v_scale_; }
+  /// As CacheOptions::q_scale.
+  void set_q_scale(std::optional<float> q_scale) { q_scale_ = q_scale; }
+  std::optional<float> q_scale() const { return q_scale_; }
 
  private:
   struct NamedPool {
@@ -82,6 +95,7 @@ class Cache {
   StateOrder state_order_;
   float k_scale_ = 1;
   float v_scale_ = 1;
+  std::optional<float> q_scale_;
 };
 
 }  // namespace attnkit

@@ -26,19 +26,28 @@ struct Paging {
   std::int64_t conv_width = 1;
 };
 
+/// How a sparse MLA layer comes by the keys that each token attends to.
+struct Sparsity {
+  std::int64_t top_k = 0;
+  /// If false, it shares the lists of the nearest earlier layer that owns one.
+  bool owns_indexer = true;
+};
+
 /// What a checkpoint's config says about one of its layers.
 struct LayerInfo {
   int index = 0;
-  std::string kind;  // "kda", "gdn", "inkling" or "static"; if unsupported, the config's word
+  /// "kda", "gdn", "inkling", "sparse_mla" or "static"; if unsupported, the config's word.
+  std::string kind;
   bool supported = false;
   std::string description;  // its sizes, or why it is not supported
   std::int64_t hidden_size = 0;
   std::int64_t cache_bytes_per_sequence = 0;  // with bf16 activations and an fp32 state
   std::int64_t cache_bytes_per_token = 0;     // on top of that
   std::optional<Paging> paging;               // if its cache has pages rather than slots
+  std::optional<Sparsity> sparsity;           // if it is sparse MLA
 };
 
-/// Reads only the config. Inkling's multi-token-prediction layers follow its main ones.
+/// Reads only the config. Multi-token-prediction layers follow the main ones.
 std::vector<LayerInfo> describe_layers(const Checkpoint& checkpoint);
 
 struct LayerOptions {
@@ -49,6 +58,18 @@ struct LayerOptions {
   int tensor_parallel_size = 1;
   /// Leaves the sum over ranks to the caller. More than one rank requires it.
   bool partial_output = false;
+};
+
+/// The keys that each token of a sparse MLA layer attends to.
+struct Selection {
+  /// [tokens or more, top_k] int32, last axis contiguous: positions in the row's sequence, and -1
+  /// in unused entries. A layer that owns an indexer writes the call's rows, and can do without
+  /// them. Any other layer reads them.
+  Tensor indices;
+  /// Attends to the given lists, and leaves them and the indexer's cache alone.
+  bool reuse = false;
+  /// A prefill whose contexts fit in top_k may otherwise attend densely, without reading the lists.
+  bool force_sparse = false;
 };
 
 /// One attention layer with its weights packed for a device. It takes the normalised hidden state
@@ -65,12 +86,18 @@ class Layer {
 
   CacheSpec cache_spec(const CacheOptions& options) const;
   /// Enough workspace for any call of at most this many tokens and sequences, on any cache.
+  /// Only sparse MLA's grows with the context, by default the config's max_position_embeddings.
   std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences) const;
+  std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences,
+                              std::int64_t max_context) const;
 
   /// `input` and `output` are [tokens, hidden_size], with any row stride. It neither allocates nor
   /// waits for the device, so it can be captured in a CUDA graph.
   void forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
                const Tensor& output) const;
+  /// Other layers than sparse MLA take only an empty selection.
+  void forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
+               const Tensor& output, const Selection& selection) const;
 
  private:
   explicit Layer(std::shared_ptr<const detail::LayerBody> body);

@@ -61,11 +61,12 @@ class SequencePool {
   /// Continues sequence i by lengths[i] rows, which may be 0. The tensors are as in Layer::forward.
   /// It uploads the batch, and so waits for the device's earlier work.
   void forward(Context& context, std::span<const std::int64_t> lengths, const Tensor& input,
-               const Tensor& output);
+               const Tensor& output, const Selection& selection = {});
   /// Starts a sequence afresh.
   void reset(Context& context, std::int64_t sequence);
   /// An fp32 copy, on the CPU, of what a sequence holds in a pool: its slot, or else the positions
-  /// that later tokens read, as [positions, kv_heads, row]. FP8 values come without their scale.
+  /// that later tokens read, as [positions, kv_heads, row]. FP8 values come without the
+  /// cache's k_scale and v_scale. Sparse MLA has one head, and the scales in its rows are applied.
   Buffer read(Context& context, std::string_view pool, std::int64_t sequence) const;
 
   // `forward` in three parts, for callers that must not wait. `run` takes a copy of plan.table() on
@@ -75,7 +76,7 @@ class SequencePool {
   /// that captured the run of one runs a later one once that table is copied over the old.
   Plan plan(std::span<const std::int64_t> lengths, bool for_graph = false) const;
   void run(Context& context, const Plan& plan, const Tensor& table, const Tensor& input,
-           const Tensor& output) const;
+           const Tensor& output, const Selection& selection = {}) const;
   void commit(const Plan& plan);
 
  private:

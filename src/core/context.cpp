@@ -30,6 +30,7 @@ void check_copy_operand(const char* name, const Tensor& tensor, Device device) {
 
 Context::Context(Device device, const ContextOptions& options) : state_(std::make_unique<State>()) {
   state_->backend = make_backend(device, options);
+  state_->batch_invariant = options.batch_invariant;
 }
 
 Context::Context(Context&&) noexcept = default;

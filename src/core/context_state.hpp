@@ -17,6 +17,7 @@ struct detail::ContextState {
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   KernelLog log;
+  bool batch_invariant = false;
 
   static ContextState& of(const Context& context) {
     require(context.state_ != nullptr, "the context was moved from");

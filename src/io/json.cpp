@@ -113,6 +113,8 @@ Json::operator bool() const { return !value_of(value_).is_null(); }
 
 bool Json::is_null() const { return value_ != nullptr && !*this; }
 
+bool Json::is_list() const { return value_of(value_).is_array(); }
+
 Json Json::operator[](const std::string& key) const {
   const Value& value = value_of(value_);
   if (*this && !value.is_object()) reject("an object");

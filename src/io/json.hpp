@@ -28,6 +28,7 @@ class Json {
   explicit operator bool() const;
   /// Whether it is written as null, as opposed to missing.
   bool is_null() const;
+  bool is_list() const;
   /// A member of an object. Those of a missing or null value are missing.
   Json operator[](const std::string& key) const;
 

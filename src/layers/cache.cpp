@@ -17,7 +17,10 @@ std::int64_t CacheSpec::bytes() const {
 }
 
 Cache::Cache(Context& context, const CacheSpec& spec)
-    : state_order_(spec.state_order), k_scale_(spec.k_scale), v_scale_(spec.v_scale) {
+    : state_order_(spec.state_order),
+      k_scale_(spec.k_scale),
+      v_scale_(spec.v_scale),
+      q_scale_(spec.q_scale) {
   for (const PoolSpec& pool : spec.pools) {
     require(!contains(pool.name), "the cache spec names pool '", pool.name, "' twice");
     pools_.push_back({pool.name, context.allocate(pool.dtype, pool.shape)});

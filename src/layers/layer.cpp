@@ -35,11 +35,15 @@ void check_options(const LayerOptions& options, Device device) {
   }
 }
 
+void check_device(const LayerBody& body, Device device) {
+  require(device == body.identity().device, "it was loaded for ", body.identity().device,
+          ", but the context is on ", device);
+}
+
 void check_and_forward(const LayerBody& body, Step& step, const Batch& batch, const Tensor& input,
-                       const Cache& cache, const Tensor& output) {
+                       const Cache& cache, const Tensor& output, const Selection& selection = {}) {
   const LayerBody::Identity& layer = body.identity();
-  require(step.backend.device() == layer.device, "it was loaded for ", layer.device,
-          ", but the context is on ", step.backend.device());
+  check_device(body, step.backend.device());
   const ops::Checker check(step, "forward");
   const auto check_rows = [&](const char* name, const Tensor& tensor, ops::Axis tokens) {
     check.shape(name, tensor, {tokens, {"hidden_size", layer.info.hidden_size}});
@@ -49,19 +53,14 @@ void check_and_forward(const LayerBody& body, Step& step, const Batch& batch, co
   check_rows("input", input, {"tokens"});
   check_rows("output", output, {"tokens", input.size(0)});
   check.writable("output", output);
+  if (const SparseLayer* sparse = body.sparse()) {
+    sparse->forward(step, batch, input, cache, output, selection);
+    return;
+  }
+  check.that(!selection.indices.defined() && !selection.reuse && !selection.force_sparse,
+             "a selection is for sparse MLA, but this layer is ", layer.info.kind);
   body.forward(step, batch, input, cache, output);
 }
-
-// Tensors without memory, for planning. Kernels choose by alignment, so they can lack it.
-struct Placeholders {
-  Device device;
-  bool aligned;
-
-  Tensor operator()(DType dtype, const Dims& shape) const {
-    const std::uintptr_t address = aligned ? 0 : size_of(dtype);
-    return {reinterpret_cast<void*>(address), dtype, shape, device};
-  }
-};
 
 // Decode and not, each with and without speculative sequences among the others.
 std::vector<Batch> planning_batches(const Placeholders& tensor, std::int64_t sequences) {
@@ -123,6 +122,22 @@ std::size_t plan_workspace(const LayerBody& body, Context& context, std::int64_t
   return most;
 }
 
+std::size_t checked_workspace(const LayerBody& body, Context& context, std::int64_t tokens,
+                              std::int64_t sequences, std::optional<std::int64_t> max_context) {
+  return in_layer(body.identity().info.index, [&] {
+    const auto in_range = [](std::int64_t count) { return count >= 0 && count < INT32_MAX; };
+    require(in_range(tokens) && in_range(sequences),
+            "workspace_bytes: tokens and sequences must be from 0 to ", INT32_MAX - 1, ", got ",
+            tokens, " and ", sequences);
+    require(max_context.value_or(0) >= 0, "workspace_bytes: max_context must not be negative, got ",
+            max_context.value_or(0));
+    check_device(body, context.device());
+    const SparseLayer* sparse = body.sparse();
+    return sparse != nullptr ? sparse->workspace_bytes(context, tokens, sequences, max_context)
+                             : plan_workspace(body, context, tokens, sequences);
+  });
+}
+
 }  // namespace
 
 void check_layer_dtype(DType dtype, Device device) {
@@ -171,20 +186,28 @@ CacheSpec Layer::cache_spec(const CacheOptions& options) const {
 
 std::size_t Layer::workspace_bytes(Context& context, std::int64_t tokens,
                                    std::int64_t sequences) const {
-  return in_layer(info().index, [&] {
-    const auto in_range = [](std::int64_t count) { return count >= 0 && count < INT32_MAX; };
-    require(in_range(tokens) && in_range(sequences),
-            "workspace_bytes: tokens and sequences must be from 0 to ", INT32_MAX - 1, ", got ",
-            tokens, " and ", sequences);
-    return plan_workspace(*body_, context, tokens, sequences);
-  });
+  return checked_workspace(checked(body_), context, tokens, sequences, std::nullopt);
+}
+
+std::size_t Layer::workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences,
+                                   std::int64_t max_context) const {
+  return checked_workspace(checked(body_), context, tokens, sequences, max_context);
 }
 
 void Layer::forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
                     const Tensor& output) const {
+  forward(context, batch, input, cache, output, {});
+}
+
+void Layer::forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
+                    const Tensor& output, const Selection& selection) const {
   in_layer(info().index, [&] {
-    run_step(context, "forward",
-             [&](Step& step) { check_and_forward(*body_, step, batch, input, cache, output); });
+    Selection own = selection;
+    // The rest of the batch decides whether a sequence would take the dense path.
+    own.force_sparse |= info().sparsity && detail::ContextState::of(context).batch_invariant;
+    run_step(context, "forward", [&](Step& step) {
+      check_and_forward(*body_, step, batch, input, cache, output, own);
+    });
   });
 }
 

@@ -12,6 +12,28 @@
 
 namespace attnkit {
 
+/// Tensors without memory, for planning. Kernels choose by alignment, so they can lack it.
+struct Placeholders {
+  Device device;
+  bool aligned;
+
+  Tensor operator()(DType dtype, const Dims& shape) const {
+    const std::uintptr_t address = aligned ? 0 : size_of(dtype);
+    return {reinterpret_cast<void*>(address), dtype, shape, device};
+  }
+};
+
+/// What a layer that selects its keys has besides.
+class SparseLayer {
+ public:
+  virtual ~SparseLayer() = default;
+
+  virtual void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
+                       const Tensor& output, const Selection& selection) const = 0;
+  virtual std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences,
+                                      std::optional<std::int64_t> max_context) const = 0;
+};
+
 /// One rank's share of a layer, packed for a device. Immutable once loaded.
 class detail::LayerBody {
  public:
@@ -31,6 +53,8 @@ class detail::LayerBody {
   /// `input` and `output` have been checked.
   virtual void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
                        const Tensor& output) const = 0;
+  /// For a layer whose info has `sparsity`, or else null.
+  virtual const SparseLayer* sparse() const { return nullptr; }
 
  private:
   Identity identity_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,8 @@ struct WeightTable {
   std::string own_prefix;
   /// Tensors that some files have, and that follow from the config.
   std::vector<std::string> ignored;
+  /// If FP8 projections are read: the rows and columns that share a scale.
+  std::optional<Dims> fp8_block;
 };
 
 }  // namespace attnkit

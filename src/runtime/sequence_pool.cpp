@@ -254,7 +254,8 @@ const CacheSpec& SequencePool::cache_spec() const { return state().spec; }
 std::size_t SequencePool::workspace_bytes(Context& context, std::int64_t tokens) const {
   const PoolState& pool = state();
   const std::int64_t rows = std::min(tokens, pool.pass_tokens());
-  return pool.layer.workspace_bytes(context, rows, std::min(rows, pool.options.sequences));
+  return pool.layer.workspace_bytes(context, rows, std::min(rows, pool.options.sequences),
+                                    pool.options.tokens);
 }
 
 SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, bool for_graph) const {
@@ -283,7 +284,7 @@ SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, boo
 }
 
 void SequencePool::run(Context& context, const Plan& plan, const Tensor& table, const Tensor& input,
-                       const Tensor& output) const {
+                       const Tensor& output, const Selection& selection) const {
   const PoolState& pool = state();
   const PlannedCall& call = current(pool, plan.call_);
   require(table.shape() == plan.table().shape(), "table must be a copy of the plan's, of shape ",
@@ -302,7 +303,7 @@ void SequencePool::run(Context& context, const Plan& plan, const Tensor& table, 
   for (const Pass& pass : call.passes) {
     pool.layer.forward(context, batch_of(pass, table, pool.paging.has_value()),
                        input.slice(0, pass.first_row, pass.rows), pool.cache,
-                       output.slice(0, pass.first_row, pass.rows));
+                       output.slice(0, pass.first_row, pass.rows), selection);
   }
 }
 
@@ -312,7 +313,7 @@ void SequencePool::commit(const Plan& plan) {
 }
 
 void SequencePool::forward(Context& context, std::span<const std::int64_t> lengths,
-                           const Tensor& input, const Tensor& output) {
+                           const Tensor& input, const Tensor& output, const Selection& selection) {
   const Plan planned = plan(lengths);
   check_device(state(), context);
   Tensor table = planned.table();
@@ -324,7 +325,7 @@ void SequencePool::forward(Context& context, std::span<const std::int64_t> lengt
     table = memory.tensor().slice(0, 0, table.numel());
     context.copy(table, planned.table());
   }
-  run(context, planned, table, input, output);
+  run(context, planned, table, input, output, selection);
   commit(planned);
 }
 
