@@ -37,7 +37,7 @@ struct Batch {
   /// stores the state after its token j in column j.
   Tensor accepted;
   /// Optional [sequences] bool: which sequences are speculative. Without it, all are if `accepted`
-  /// is given.
+  /// or `parents` is given.
   Tensor speculative;
 
   /// No sequence is longer than this. It only chooses kernels: set it to 1 for a decode step.
@@ -60,6 +60,19 @@ struct Batch {
   PageTable conv_pages;
   /// No context is longer than this. It only chooses kernels and launch sizes.
   std::optional<std::int64_t> max_context;
+
+  // For KDA and GDN.
+
+  /// Optional [tokens] int32, in place of `accepted`; it needs a ring. The tokens of speculative
+  /// sequences are then drafts, which count only once they are committed. Each gives its parent's
+  /// index within the sequence, below its own, or -1 to follow what the slot holds. A chain is
+  /// -1, 0, 1, ...
+  Tensor parents;
+  /// Optional, both [sequences, checkpoints] int32 and contiguous: a plain sequence also saves its
+  /// state after this many of the call's tokens in this slot. A count below 1 or a negative slot
+  /// saves nothing.
+  Tensor checkpoint_lengths;
+  Tensor checkpoint_slots;
 };
 
 }  // namespace attnkit
