@@ -7,5 +7,6 @@ target_sources(attnkit PRIVATE
   checkpoint.cpp
   json.cpp
   mapped_file.cpp
-  safetensors.cpp)
+  safetensors.cpp
+  shard_index.cpp)
 target_link_libraries(attnkit PRIVATE nlohmann_json::nlohmann_json)

@@ -9,6 +9,7 @@
 #include "core/fail.hpp"
 #include "io/checkpoint_state.hpp"
 #include "io/safetensors.hpp"
+#include "io/shard_index.hpp"
 
 namespace attnkit {
 namespace {
@@ -23,13 +24,6 @@ constexpr const char* kIndexFile = "model.safetensors.index.json";
 bool is_listed(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
-}
-
-// By the name alone: the files of a hub snapshot are links that lead out of it.
-bool stays_inside(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
 }
 
 template <class Map>
@@ -87,33 +81,22 @@ class FolderSource final : public TensorSource {
   }
 
  private:
-  using Index = std::map<std::string, std::string>;  // tensor name to file name
-
   const SafetensorsFile& file(const std::string& name) {
     return files_.try_emplace(name, folder_ / name).first->second;
   }
 
   // In the order of preference of transformers.
-  const Index& index() {
+  const ShardIndex& index() {
     if (index_) return *index_;
     if (is_listed(folder_ / kSingleFile)) return index_.emplace(index_headers({kSingleFile}));
-    if (is_listed(folder_ / kIndexFile)) return index_.emplace(read_index());
+    if (is_listed(folder_ / kIndexFile)) {
+      return index_.emplace(read_shard_index(Json::read(folder_ / kIndexFile)));
+    }
     return index_.emplace(index_headers(find_loose_files()));
   }
 
-  Index read_index() const {
-    const Json weight_map = Json::read(folder_ / kIndexFile)["weight_map"];
-    Index index;
-    for (const std::string& name : weight_map.keys()) {
-      const Json shard = weight_map[name];
-      if (!stays_inside(shard.string())) shard.reject("a file inside the model's folder");
-      index.emplace_hint(index.end(), name, shard.string());
-    }
-    return index;
-  }
-
-  Index index_headers(const std::vector<std::string>& file_names) {
-    Index index;
+  ShardIndex index_headers(const std::vector<std::string>& file_names) {
+    ShardIndex index;
     for (const std::string& file_name : file_names) {
       for (const std::string& name : file(file_name).names()) {
         const auto [entry, added] = index.emplace(name, file_name);
@@ -152,7 +135,7 @@ class FolderSource final : public TensorSource {
 
   fs::path folder_;
   std::mutex mutex_;
-  std::optional<Index> index_;
+  std::optional<ShardIndex> index_;
   // Reported only when asked for, as inputs and outputs may lie beside the shards.
   std::map<std::string, std::string> clashes_;
   std::map<std::string, SafetensorsFile> files_;

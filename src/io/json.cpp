@@ -22,7 +22,10 @@ const Value& value_of(const std::shared_ptr<const void>& value) {
 }
 
 std::string shortened(const std::string& text) {
-  return text.size() > kMaxQuotedBytes ? text.substr(0, kMaxQuotedBytes) + "..." : text;
+  if (text.size() <= kMaxQuotedBytes) return text;
+  std::size_t end = kMaxQuotedBytes;
+  while (end > 0 && (text[end] & 0xC0) == 0x80) --end;  // not inside a UTF-8 character
+  return text.substr(0, end) + "...";
 }
 
 // Python's exceptions and logs need valid UTF-8, which a parser's excerpt of a bad file is not.
@@ -120,7 +123,7 @@ Json Json::operator[](const std::string& key) const {
   if (*this && !value.is_object()) reject("an object");
   const auto member = value.find(key);
   return {member == value.end() ? nullptr : std::shared_ptr<const void>(value_, &*member), source_,
-          path_.empty() ? key : path_ + "." + key};
+          path_.empty() ? shortened(key) : path_ + "." + shortened(key)};
 }
 
 std::int64_t Json::integer(std::int64_t least, std::int64_t most) const {
@@ -145,11 +148,15 @@ bool Json::boolean() const {
 
 std::string Json::string() const {
   if (!value_of(value_).is_string()) reject("a string");
-  return value_of(value_).get<std::string>();
+  const auto& text = value_of(value_).get_ref<const std::string&>();
+  if (text.size() > kMaxStringBytes) reject(concat("at most ", kMaxStringBytes, " bytes long"));
+  return text;
 }
 
 std::vector<Json> Json::items() const {
   if (!value_of(value_).is_array()) reject("a list");
+  if (value_of(value_).size() > kMaxItems)
+    reject(concat("a list of at most ", kMaxItems, " items"));
   std::vector<Json> items;
   for (const Value& item : value_of(value_)) {
     items.push_back({{value_, &item}, source_, path_ + "[" + std::to_string(items.size()) + "]"});
@@ -162,6 +169,11 @@ std::vector<std::string> Json::keys() const {
   std::vector<std::string> keys;
   for (const auto& member : value_of(value_).items()) keys.push_back(member.key());
   return keys;
+}
+
+bool Json::has_keys() const {
+  if (!value_of(value_).is_object()) reject("an object");
+  return !value_of(value_).empty();
 }
 
 void Json::reject(const std::string& expected) const {

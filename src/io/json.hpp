@@ -17,6 +17,9 @@ class Json {
   static constexpr std::size_t kMaxBytes = 100'000'000;
   static constexpr int kMaxDepth = 64;
   static constexpr int kMaxValues = 2'000'000;
+  // Of the lists and strings that are read, as readers copy them once for each item or layer.
+  static constexpr std::size_t kMaxItems = 16'384;
+  static constexpr std::size_t kMaxStringBytes = 4096;
 
   /// Parses an object. Python's bare NaN and Infinity become strings. `source` names it in errors.
   static Json parse(std::string_view text, const std::string& source);
@@ -38,6 +41,8 @@ class Json {
   std::string string() const;
   std::vector<Json> items() const;
   std::vector<std::string> keys() const;
+  /// Whether an object has any.
+  bool has_keys() const;
 
   /// Throws, saying that the value must be `expected`, and what it is.
   [[noreturn]] void reject(const std::string& expected) const;

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/sequences.hpp"
@@ -86,19 +87,26 @@ Dims shape_of(const Json& entry, DType dtype, std::int64_t stored_bytes) {
 }  // namespace
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
-    : path_(path.string()),
-      file_(path),
-      header_text_(header_of(file_.bytes(), path_)),
-      data_(file_.bytes().substr(kLengthBytes + header_text_.size())),
+    : SafetensorsFile(MappedFile(path), path.string()) {}
+
+SafetensorsFile::SafetensorsFile(const MappedFile& file, std::string name)
+    : SafetensorsFile(file.bytes(), std::move(name)) {
+  file_ = file;
+}
+
+SafetensorsFile::SafetensorsFile(std::string_view bytes, std::string name)
+    : path_(std::move(name)),
+      header_text_(header_of(bytes, path_)),
+      data_(bytes.substr(kLengthBytes + header_text_.size())),
       header_(Json::parse(header_text_, concat("the header of ", path_))),
       names_(header_.keys()) {
   std::erase(names_, "__metadata__");
   std::size_t data_bytes = 0;
-  for (const std::string& name : names_) {
-    data_bytes = std::max<std::size_t>(data_bytes, range_of(header_[name]).end);
+  for (const std::string& key : names_) {
+    data_bytes = std::max<std::size_t>(data_bytes, range_of(header_[key]).end);
   }
   if (data_bytes > data_.size()) {
-    fail_as_cut(path_, file_.bytes().size(), kLengthBytes + header_text_.size() + data_bytes);
+    fail_as_cut(path_, bytes.size(), kLengthBytes + header_text_.size() + data_bytes);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,8 @@ namespace attnkit {
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
+  /// A file's bytes, which the caller keeps alive. `name` stands for it in errors.
+  SafetensorsFile(std::string_view bytes, std::string name);
 
   /// In alphabetical order.
   const std::vector<std::string>& names() const { return names_; }
@@ -24,8 +27,10 @@ class SafetensorsFile {
   Tensor tensor(const std::string& name) const;
 
  private:
+  SafetensorsFile(const MappedFile& file, std::string name);
+
   std::string path_;
-  MappedFile file_;
+  std::optional<MappedFile> file_;
   std::string_view header_text_;
   std::string_view data_;
   Json header_;

@@ -46,10 +46,10 @@ class detail::StaticBody final : public LayerBody {
 
   void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
                const Tensor& output) const override {
-    const auto [keys, values] = pool_halves(step, cache, "kv", config_.kv_heads, config_.dim);
+    const auto halves = pool_halves(step, cache, "kv", config_.kv_heads, config_.dim);
     run(step, input, output, [&](const ops::RotaryHeads& heads, const Tensor& attended) {
-      ops::rotary_paged_attention(step, batch, heads, frequencies_.tensor(), {keys, values},
-                                  config_.window, attended);
+      ops::rotary_paged_attention(step, batch, heads, frequencies_.tensor(),
+                                  {halves.first, halves.second}, config_.window, attended);
     });
   }
 

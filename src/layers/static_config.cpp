@@ -54,7 +54,7 @@ Llama3Scaling read_llama3(const Json& fields, const Json& settings, std::int64_t
 // Where a config has both spellings, transformers takes the older one.
 Rope read_rope(const Json& fields, std::int64_t max_positions) {
   const Json older = fields["rope_scaling"];
-  const Json settings = older && !older.keys().empty() ? older : fields["rope_parameters"];
+  const Json settings = older && older.has_keys() ? older : fields["rope_parameters"];
   const auto setting = [&](const char* key) { return settings[key] ? settings[key] : fields[key]; };
   Rope rope;
   if (setting("rope_theta")) rope.theta = positive(setting("rope_theta"));
