@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -85,6 +86,11 @@ class Context {
   /// Copies between tensors of one shape, on the CPU or this device, converting between floating
   /// types. A tensor on a GPU must be contiguous. It waits for the copy, so it is not for a step.
   void copy(const Tensor& to, const Tensor& from);
+
+  /// Within `calls`, operations and layers on this context throw what they would throw and choose
+  /// their kernels, but run nothing: so it asks whether a call is supported. It also checks the
+  /// contents of a batch on a GPU, for which it waits, so it is not for a step.
+  void validate(const std::function<void()>& calls);
 
   /// The kernels that the latest operation or layer considered, in order.
   std::span<const KernelChoice> last_kernels() const;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "core/indexed_copy.hpp"
 
 namespace attnkit {
 namespace {
@@ -117,6 +118,15 @@ void Backend::delta_mixer(Step& step, const MixerCall& call) {
   delta_rule(step, rule);
   gated_norm(step, {rule.sequences.rows, rule.value_heads, rule.value_dim, rule.output, rule.output,
                     call.norm});
+}
+
+void Backend::indexed_copy(Step& step, const IndexedCopyCall& call) {
+  if (step.planning) return;
+  for (int index = 0; index < call.count; ++index) {
+    std::byte* to = call.to.entry(index);
+    const std::byte* from = call.from.entry(index);
+    if (to != nullptr && from != nullptr) std::memcpy(to, from, call.bytes);
+  }
 }
 
 void Backend::inkling_prepare(Step& /*step*/, const InklingPrepareCall& /*call*/) {

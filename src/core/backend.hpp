@@ -16,6 +16,7 @@ namespace attnkit {
 
 struct RotateCall;           // in core/static_calls.hpp
 struct MaskedAttentionCall;  // likewise
+struct IndexedCopyCall;      // in core/indexed_copy.hpp
 class SparseBackend;         // in core/sparse_backend.hpp
 
 /// A projection's weights in a back end's own layout. Any context on that device can use them.
@@ -94,6 +95,9 @@ class Backend {
   virtual void gated_norm(Step& step, const NormCall& call) = 0;
   /// The default composes the three operations above, and defines what an override must give.
   virtual void delta_mixer(Step& step, const MixerCall& call);
+
+  /// The default serves CPU memory.
+  virtual void indexed_copy(Step& step, const IndexedCopyCall& call);
 
   /// The defaults of these refuse the call.
   virtual void inkling_prepare(Step& step, const InklingPrepareCall& call);

@@ -1,6 +1,7 @@
 #include "attnkit/context.hpp"
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "core/context_state.hpp"
@@ -95,6 +96,18 @@ void Context::copy(const Tensor& to, const Tensor& from) {
     copy(staged, from);
     copy(to, staged);
   }
+}
+
+void Context::validate(const std::function<void()>& calls) {
+  State& state = State::of(*this);
+  const bool was_validating = std::exchange(state.validating, true);
+  try {
+    calls();
+  } catch (...) {
+    state.validating = was_validating;
+    throw;
+  }
+  state.validating = was_validating;
 }
 
 std::span<const KernelChoice> Context::last_kernels() const {

@@ -17,6 +17,7 @@ struct detail::ContextState {
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   KernelLog log;
+  bool validating = false;
   bool batch_invariant = false;
 
   static ContextState& of(const Context& context) {
@@ -37,13 +38,25 @@ std::size_t plan_step(Context& context, const Body& body, bool has_data = false)
   return step.arena.peak();
 }
 
+inline void require_workspace(const detail::ContextState& state, const char* operation,
+                              std::size_t needed) {
+  require(needed <= state.workspace_bytes, operation, ": needs a workspace of ", needed,
+          " bytes, but the context has ", state.workspace_bytes, "; call reserve_workspace first");
+}
+
 /// Plans `body(Step&)`, and runs it if nothing is refused.
 template <class Body>
 void run_step(Context& context, const char* operation, const Body& body) {
   detail::ContextState& state = detail::ContextState::of(context);
-  const std::size_t needed = plan_step(context, body, true);
-  require(needed <= state.workspace_bytes, operation, ": needs a workspace of ", needed,
-          " bytes, but the context has ", state.workspace_bytes, "; call reserve_workspace first");
+  if (state.validating) {
+    HostCopies copies;
+    state.log.clear();
+    Step step{*state.backend, state.stream, Arena(), state.log, true, true, &copies};
+    body(step);
+    require_workspace(state, operation, step.arena.peak());
+    return;
+  }
+  require_workspace(state, operation, plan_step(context, body, true));
   state.log.clear();
   const Arena arena(state.workspace, state.workspace_bytes);
   Step step{*state.backend, state.stream, arena, state.log, false, true};

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "attnkit/context.hpp"
 #include "core/fail.hpp"
@@ -75,6 +76,9 @@ class KernelLog {
   std::size_t size_ = 0;
 };
 
+/// The CPU's copies of a batch on a GPU.
+using HostCopies = std::vector<std::vector<std::byte>>;
+
 /// One pass over a call. Every call makes two. The planning pass checks arguments, chooses kernels
 /// and takes workspace, but touches no tensor; the second pass does the same and runs. So whatever
 /// can be refused is refused before any state changes, and size queries cannot drift from calls.
@@ -86,6 +90,8 @@ struct Step {
   bool planning;
   /// False in a size query, whose tensors have shapes but perhaps no memory.
   bool has_data;
+  /// Given in Context::validate, whose only pass plans.
+  HostCopies* host_copies = nullptr;
 };
 
 }  // namespace attnkit

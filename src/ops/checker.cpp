@@ -40,7 +40,21 @@ Checker::Checker(const Step& step, const char* operation)
     : operation_(operation),
       device_(step.backend.device()),
       has_data_(step.has_data),
-      planning_(step.planning) {}
+      planning_(step.planning),
+      backend_(step.backend),
+      stream_(step.stream),
+      copies_(step.host_copies) {}
+
+const void* Checker::contents(const Tensor& tensor) const {
+  if (copies_ == nullptr || tensor.numel() == 0) return tensor.data();
+  std::int64_t extent = 1;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    extent += (tensor.size(axis) - 1) * tensor.stride(axis);
+  }
+  std::vector<std::byte>& copy = copies_->emplace_back(extent * size_of(tensor.dtype()));
+  backend_.copy_bytes(copy.data(), tensor.data(), copy.size(), stream_);
+  return copy.data();
+}
 
 void Checker::shape(const char* name, const Tensor& tensor,
                     std::initializer_list<Axis> axes) const {
@@ -107,7 +121,7 @@ const void* Checker::list(const char* name, const Tensor& tensor, Axis axis, DTy
   shape(name, tensor, {axis});
   dtype(name, tensor, type);
   last_axis_contiguous(name, tensor);
-  return tensor.data();
+  return contents(tensor);
 }
 
 void Checker::offsets(const std::int32_t* values, int sequences, int rows) const {
@@ -148,7 +162,7 @@ Sequences Checker::sequences(const Batch& batch, std::int64_t rows, std::int64_t
     shape("batch.slots", batch.slots, {per_sequence});
   }
   dtype("batch.slots", batch.slots, DType::kI32);
-  result.slots = static_cast<const std::int32_t*>(batch.slots.data());
+  result.slots = static_cast<const std::int32_t*>(contents(batch.slots));
   result.slot_row_stride = batch.slots.stride(0);
 
   if (batch.has_state.defined()) {

@@ -43,13 +43,16 @@ class Checker {
   /// A contiguous fp32 tensor of this shape.
   const float* weights(const char* name, const Tensor& tensor,
                        std::initializer_list<Axis> axes) const;
-  /// The data of a contiguous tensor with one axis.
+  /// The `contents` of a contiguous tensor with one axis.
   const void* list(const char* name, const Tensor& tensor, Axis axis, DType type) const;
 
   /// Whether this is the pass that should check the contents of a batch.
   bool reads_contents() const {
-    return has_data_ && planning_ && device_.kind != DeviceKind::kCuda;
+    return has_data_ && planning_ && (device_.kind != DeviceKind::kCuda || copies_ != nullptr);
   }
+  /// The data of a caller's tensor. Only data from here may be read if `reads_contents`: while a
+  /// call on a GPU is validated, it is a copy on the CPU.
+  const void* contents(const Tensor& tensor) const;
   /// The contents of batch.offsets.
   void offsets(const std::int32_t* values, int sequences, int rows) const;
   /// What every kind of layer reads from a batch: the offsets and the bounds on rows.
@@ -64,6 +67,9 @@ class Checker {
   Device device_;
   bool has_data_;
   bool planning_;
+  Backend& backend_;
+  void* stream_;
+  HostCopies* copies_;
 };
 
 }  // namespace attnkit::ops

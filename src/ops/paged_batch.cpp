@@ -98,7 +98,7 @@ PageMap check_page_table(const Checker& check, const TableNames& names, const Pa
   check.shape(names.pages, table.pages, {{"sequences", sequences.count}, {"columns"}});
   check.dtype(names.pages, table.pages, DType::kI32);
   check.last_axis_contiguous(names.pages, table.pages);
-  map.table = static_cast<const std::int32_t*>(table.pages.data());
+  map.table = static_cast<const std::int32_t*>(check.contents(table.pages));
   map.row_stride = table.pages.stride(0);
   map.columns = check.count("the width of a page table", table.pages.size(1), 0, kMaxContext);
   map.has_token_slots = table.token_slots.defined();

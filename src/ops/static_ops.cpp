@@ -68,10 +68,10 @@ Rows check_matrix(const Checker& check, const char* name, const Tensor& tensor, 
   return rows_of(tensor);
 }
 
-void check_rows_see(const Checker& check, const MaskedAttentionCall& call) {
+void check_rows_see(const Checker& check, const MaskedAttentionCall& call, const void* mask) {
   for (int row = 0; row < call.length; ++row) {
     const auto sees = [&](int column) {
-      return load_element(call.mask.data, call.mask.dtype, call.mask.offset(row, 0) + column) == 0;
+      return load_element(mask, call.mask.dtype, call.mask.offset(row, 0) + column) == 0;
     };
     bool any = sees(call.cached.size + row);
     for (int column = 0; column < call.columns() && !any; ++column) any = sees(column);
@@ -115,7 +115,7 @@ void static_attention(Step& step, const RotaryHeads& heads, std::int64_t batch,
   }
   call.fresh.first_column = call.cached.size;
   call.mask = check_matrix(check, "mask", io.mask, rows, {"slots + rows", call.columns()});
-  if (check.reads_contents()) check_rows_see(check, call);
+  if (check.reads_contents()) check_rows_see(check, call, check.contents(io.mask));
 
   rotation.keys = call.fresh.keys;
   rotation.values = call.fresh.values;
