@@ -40,6 +40,10 @@ struct CacheOptions {
   std::optional<float> q_scale;
   /// If false, the indexer's keys and queries keep the layer's type, and are not FP8.
   bool quantise_index = true;
+
+  /// For KDA and GDN: adds the pool "ring", so that most decode steps do not write the state, and a
+  /// sequence can verify 1 + draft_tokens tokens (at most 64) without a slot for each.
+  bool deferred = false;
 };
 
 struct PoolSpec {

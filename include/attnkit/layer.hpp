@@ -98,6 +98,12 @@ class Layer {
   /// Other layers than sparse MLA take only an empty selection.
   void forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
                const Tensor& output, const Selection& selection) const;
+  /// After `forward` on a batch with `parents`, keeps one path of each speculative sequence's
+  /// drafts. `kept` is as in ops::CommitArgs. Like `fold`, it can be captured too.
+  void commit(Context& context, const Batch& batch, const Tensor& kept, const Cache& cache) const;
+  /// Makes the pool "recurrent" of a deferred cache hold the whole state of these slots, [count]
+  /// int32, and drops their drafts. Other caches need nothing.
+  void fold(Context& context, const Tensor& slots, const Cache& cache) const;
 
  private:
   explicit Layer(std::shared_ptr<const detail::LayerBody> body);

@@ -7,6 +7,7 @@
 // interleaved by key head. Weights are contiguous fp32.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -69,6 +70,10 @@ struct DeltaRuleArgs {
   StateOrder state_order = StateOrder::kValueKey;
 
   Tensor output;  // [tokens, value_heads, value_dim]; none of the inputs
+
+  /// Optional: fp32, of `ring_shape`, contiguous within a slot. It takes the latest updates, which
+  /// `state` lacks until they are folded in. Zeros make an empty ring.
+  Tensor ring;
 };
 
 enum class GateActivation : std::uint8_t { kSilu, kSigmoid };
@@ -99,10 +104,36 @@ struct DeltaMixerArgs {
   OutputNorm norm;
 };
 
+/// The ring for `rule.state`, in `rule.state_order` and with `rule`'s kind of decay, on which a
+/// sequence can verify 1 + draft_tokens tokens. It reads only shapes.
+Dims ring_shape(const DeltaRuleArgs& rule, std::int64_t draft_tokens);
+
+/// Keeps one path of the drafts that each speculative sequence of the batch has just verified.
+struct CommitArgs {
+  /// [sequences] int32: one more than the index of the path's last token, or 0 to keep nothing. In
+  /// a chain, that is the number of tokens kept.
+  Tensor kept;
+  Tensor ring;
+  /// The histories of the convolutions that took the drafts; any may be left out.
+  std::array<Tensor, 3> histories;
+  std::int64_t conv_width = 0;  // needed with a history
+};
+
+/// Brings some slots of the recurrent pool up to date, and empties their rings.
+struct FoldArgs {
+  Tensor slots;  // [count] int32, any stride; negative ones are skipped
+  Tensor state;
+  StateOrder state_order = StateOrder::kValueKey;
+  Tensor ring;
+};
+
 void causal_conv(Context& context, const Batch& batch, const CausalConvArgs& args);
 void delta_rule(Context& context, const Batch& batch, const DeltaRuleArgs& args);
 void gated_norm(Context& context, const GatedNormArgs& args);
 void delta_mixer(Context& context, const Batch& batch, const DeltaMixerArgs& args);
+/// `batch` is the one that was verified. Neither of these needs a workspace.
+void commit(Context& context, const Batch& batch, const CommitArgs& args);
+void fold(Context& context, const FoldArgs& args);
 
 /// The workspace that the call needs. It checks shapes and types as the call would, but reads no
 /// tensor, so data pointers may be null. `gated_norm` needs none.

@@ -129,6 +129,14 @@ void Backend::indexed_copy(Step& step, const IndexedCopyCall& call) {
   }
 }
 
+void Backend::commit(Step& /*step*/, const CommitCall& /*call*/) {
+  fail(ErrorKind::kUnsupported, "commit: no kernel on ", device());
+}
+
+void Backend::fold(Step& /*step*/, const FoldCall& /*call*/) {
+  fail(ErrorKind::kUnsupported, "fold: no kernel on ", device());
+}
+
 void Backend::inkling_prepare(Step& /*step*/, const InklingPrepareCall& /*call*/) {
   fail(ErrorKind::kUnsupported, "inkling_prepare: no kernel on ", device());
 }

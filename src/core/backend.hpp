@@ -14,6 +14,8 @@
 
 namespace attnkit {
 
+struct CommitCall;           // in core/ring.hpp
+struct FoldCall;             // likewise
 struct RotateCall;           // in core/static_calls.hpp
 struct MaskedAttentionCall;  // likewise
 struct IndexedCopyCall;      // in core/indexed_copy.hpp
@@ -100,6 +102,8 @@ class Backend {
   virtual void indexed_copy(Step& step, const IndexedCopyCall& call);
 
   /// The defaults of these refuse the call.
+  virtual void commit(Step& step, const CommitCall& call);
+  virtual void fold(Step& step, const FoldCall& call);
   virtual void inkling_prepare(Step& step, const InklingPrepareCall& call);
   virtual void paged_attention(Step& step, const PagedAttentionCall& call);
   virtual void rotate(Step& step, const RotateCall& call);

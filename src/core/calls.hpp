@@ -57,6 +57,20 @@ struct StatePool {
   }
 };
 
+/// [slots, value_heads, rows, width], contiguous within a slot. core/ring.hpp says what it holds.
+struct RingPool {
+  void* data = nullptr;
+  std::int64_t slot_stride = 0;
+  int rows = 0;  // 0 if the call has no ring
+  int width = 0;
+  DType dtype = DType::kF32;  // or fp64, on the reference
+
+  ATTNKIT_HOST_DEVICE bool exists() const { return rows > 0; }
+  ATTNKIT_HOST_DEVICE std::int64_t offset(int slot, int head, int row) const {
+    return slot * slot_stride + (std::int64_t{head} * rows + row) * width;
+  }
+};
+
 constexpr int kMaxConvWidth = 16;
 constexpr int kMaxHeadDim = 512;
 
@@ -93,6 +107,7 @@ struct DeltaRuleCall {
   bool per_channel = false;
   bool beta_sigmoid = true;
   StatePool state;
+  RingPool ring;
 };
 
 /// Added to the sum of squares of q and of k.

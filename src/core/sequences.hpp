@@ -50,6 +50,14 @@ struct Sequences {
   int first_slot = 0;  // slots outside [first_slot, pool_slots) are padding
   int pool_slots = 0;
   bool speculation = false;  // whether any sequence may be speculative
+  /// Speculative sequences bring drafts for a ring. `at` calls them padding, so that kernels which
+  /// know no drafts leave them alone; core/drafts.hpp reads them, and the checkpoints.
+  bool drafts = false;
+  int max_drafts = 0;  // that the pools have room for
+  int checkpoint_columns = 0;
+  const std::int32_t* parents = nullptr;
+  const std::int32_t* checkpoint_lengths = nullptr;
+  const std::int32_t* checkpoint_slots = nullptr;
 
   /// Where sequence `index` begins. Rows before boundary(0) and from boundary(count) on belong to
   /// no sequence.
@@ -73,12 +81,12 @@ struct Sequences {
     sequence.resume_slot = sequence.slot;
     sequence.fresh = has_state != nullptr && has_state[index] == 0;
     sequence.speculative = speculation && (speculative == nullptr || speculative[index] != 0);
-    if (sequence.speculative && !sequence.fresh && accepted[index] > 1) {
+    if (sequence.speculative && !drafts && !sequence.fresh && accepted[index] > 1) {
       sequence.resume_row = accepted[index] - 1;
       sequence.resume_slot = slot_at(index, sequence.resume_row);
     }
     sequence.padding = sequence.slot < 0 || sequence.resume_slot < 0 ||
-                       (sequence.speculative && sequence.length > slot_columns);
+                       (sequence.speculative && (drafts || sequence.length > slot_columns));
     return sequence;
   }
 };

@@ -140,6 +140,12 @@ std::size_t checked_workspace(const LayerBody& body, Context& context, std::int6
 
 }  // namespace
 
+void LayerBody::commit(Step& /*step*/, const Batch& /*batch*/, const Tensor& /*kept*/,
+                       const Cache& /*cache*/) const {
+  fail(ErrorKind::kUnsupported, "commit: a layer of kind '", identity_.info.kind,
+       "' drops drafts by a shorter context in the next call");
+}
+
 void check_layer_dtype(DType dtype, Device device) {
   require(dtype == DType::kF64 ? device.kind == DeviceKind::kReference : is_floating(dtype),
           "dtype must be bf16, f16 or f32 on ", device, ", got ", dtype);
@@ -208,6 +214,21 @@ void Layer::forward(Context& context, const Batch& batch, const Tensor& input, c
     run_step(context, "forward", [&](Step& step) {
       check_and_forward(*body_, step, batch, input, cache, output, own);
     });
+  });
+}
+
+void Layer::commit(Context& context, const Batch& batch, const Tensor& kept,
+                   const Cache& cache) const {
+  in_layer(info().index, [&] {
+    check_device(*body_, context.device());
+    run_step(context, "commit", [&](Step& step) { body_->commit(step, batch, kept, cache); });
+  });
+}
+
+void Layer::fold(Context& context, const Tensor& slots, const Cache& cache) const {
+  in_layer(info().index, [&] {
+    check_device(*body_, context.device());
+    run_step(context, "fold", [&](Step& step) { body_->fold(step, slots, cache); });
   });
 }
 

@@ -53,6 +53,9 @@ class detail::LayerBody {
   /// `input` and `output` have been checked.
   virtual void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
                        const Tensor& output) const = 0;
+  /// The default refuses the call.
+  virtual void commit(Step& step, const Batch& batch, const Tensor& kept, const Cache& cache) const;
+  virtual void fold(Step& /*step*/, const Tensor& /*slots*/, const Cache& /*cache*/) const {}
   /// For a layer whose info has `sparsity`, or else null.
   virtual const SparseLayer* sparse() const { return nullptr; }
 

@@ -13,6 +13,8 @@ void causal_conv(Step& step, const Batch& batch, const CausalConvArgs& args);
 void delta_rule(Step& step, const Batch& batch, const DeltaRuleArgs& args);
 void gated_norm(Step& step, const GatedNormArgs& args);
 void delta_mixer(Step& step, const Batch& batch, const DeltaMixerArgs& args);
+void commit(Step& step, const Batch& batch, const CommitArgs& args);
+void fold(Step& step, const FoldArgs& args);
 void inkling_prepare(Step& step, const Batch& batch, const InklingPrepareArgs& args);
 void paged_attention(Step& step, const Batch& batch, const PagedAttentionArgs& args);
 
