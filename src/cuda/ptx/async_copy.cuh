@@ -56,6 +56,11 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
+/// Likewise for a multiple of 16 aligned bytes. It needs sm_90.
+__device__ __forceinline__ void prefetch_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(address), "r"(bytes));
+}
+
 /// Loads read-only data without keeping it in L1, or gives zeros.
 __device__ __forceinline__ uint4 load_once_if(bool wanted, const void* from) {
   uint4 value = {};

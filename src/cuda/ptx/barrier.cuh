@@ -74,6 +74,18 @@ class Barrier {
     }
   }
 
+  /// Whether `wait` would return at once.
+  __device__ __forceinline__ bool has_passed(int phase) {
+    std::uint32_t done = 0;
+    asm volatile(
+        "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, p;\n}"
+        : "=r"(done)
+        : "r"(address()), "r"(phase & 1)
+        : "memory");
+    return done != 0;
+  }
+
   __device__ __forceinline__ std::uint32_t address() const { return shared_address(&word_); }
 
  private:

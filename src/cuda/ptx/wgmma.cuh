@@ -9,8 +9,8 @@
 namespace attnkit::cuda::ptx {
 
 /// Describes rows of 128 bytes in the 128-byte swizzle, starting in a 1024-byte aligned tile.
-/// Adding n to a descriptor moves its start by 16 n bytes. Only `wgmma_by_rows` reads beyond 64
-/// columns, which continue `panel_bytes` further on.
+/// Adding n to a descriptor moves its start by 16 n bytes. A `b` that is not transposed may
+/// have more than 64 columns, which continue `panel_bytes` further on.
 __device__ __forceinline__ std::uint64_t wgmma_descriptor(const void* start, int panel_bytes = 16) {
   const auto leading_offset = static_cast<std::uint64_t>(panel_bytes / 16) << 16;
   constexpr std::uint64_t kEightRowStride = std::uint64_t{1024 / 16} << 32;
@@ -52,6 +52,12 @@ __device__ __forceinline__ void pin(std::uint32_t& value) {
   ATTNKIT_FIRST_32                                                                          \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ATTNKIT_FIRST_128                                                                    \
+  ATTNKIT_FIRST_64                                                                           \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "  \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, "    \
+  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define ATTNKIT_FOR_TYPE(instruction)        \
   if constexpr (std::is_same_v<T, __half>) { \
     instruction("f16");                      \
@@ -113,7 +119,21 @@ __device__ __forceinline__ void wgmma_by_rows(Block (&d)[kBlocks], const std::ui
 #undef ATTNKIT_WGMMA
 }
 
+/// d[64x256] += a[64x16] * b[16x256]; both are in shared memory.
+template <class T, class Block>
+__device__ __forceinline__ void wgmma_m64n256k16(Block (&d)[16], std::uint64_t a, std::uint64_t b) {
+#define ATTNKIT_WGMMA(type)                                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" ATTNKIT_FIRST_128 \
+               "}, %128, %129, 1, 1, 1, 0, 1;"                                                     \
+               : ATTNKIT_FOUR_BLOCKS(d), ATTNKIT_FOUR_BLOCKS(d + 4), ATTNKIT_FOUR_BLOCKS(d + 8),   \
+                 ATTNKIT_FOUR_BLOCKS(d + 12)                                                       \
+               : "l"(a), "l"(b))
+  ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
+#undef ATTNKIT_WGMMA
+}
+
 #undef ATTNKIT_FOR_TYPE
+#undef ATTNKIT_FIRST_128
 #undef ATTNKIT_FIRST_64
 #undef ATTNKIT_FIRST_32
 #undef ATTNKIT_FOUR_BLOCKS
