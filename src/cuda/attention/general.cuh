@@ -52,10 +52,7 @@ class GeneralAttention {
     for (int first = begin + warp * kWarpLanes; first < end; first += kGeneralThreads) {
       const ScoredKey key = first + lane < end ? score(first + lane) : ScoredKey{};
       if (!__any_sync(~0U, key.value != nullptr)) continue;
-      float new_top = fmaxf(top, key.logit);
-      for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-        new_top = fmaxf(new_top, __shfl_xor_sync(~0U, new_top, distance));
-      }
+      const float new_top = max_lanes(fmaxf(top, key.logit), kWarpLanes);
       const float fade = expf(top - new_top);
       const float weight = expf(key.logit - new_top);
       top = new_top;

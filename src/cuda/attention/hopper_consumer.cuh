@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/attention/hopper_pipeline.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/warpgroup.cuh"
 
 namespace attnkit::cuda::attention {
 
@@ -133,7 +133,7 @@ class Consumer {
     const std::uint64_t queries =
         ptx::wgmma_descriptor(&pipeline_.queries[task % 2].tiles[0][warpgroup()]);
     const std::uint64_t keys = ptx::wgmma_descriptor(&pipeline_.keys[step % 2]);
-    pin(scores_);
+    tile::pin(scores_);
     ptx::wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < kDimBlocks; ++depth) {
@@ -147,14 +147,14 @@ class Consumer {
   template <int kPending>
   __device__ __forceinline__ void await_scores(unsigned step) {
     ptx::wgmma_wait<kPending>();
-    pin(scores_);
+    tile::pin(scores_);
     pipeline_.key_buffers.release(step);
   }
 
   __device__ __forceinline__ Rescale weigh_scores() {
     mask(scores_, positions_, first_key_, call_.window);
     const Rescale rescale = softmax_.weigh(scores_, to_log2_);
-    pin(scores_);
+    tile::pin(scores_);
     return rescale;
   }
 
@@ -168,8 +168,8 @@ class Consumer {
   __device__ __forceinline__ void start_output(unsigned step, bool accumulate) {
     await_tile(pipeline_.value_buffers, step);
     const std::uint64_t values = ptx::wgmma_descriptor(&pipeline_.values[step % 2], kPanelBytes);
-    pin(output_);
-    pin(weights_);
+    tile::pin(output_);
+    tile::pin(weights_);
     ptx::wgmma_fence();
 #pragma unroll
     for (int block = 0; block < kKeyBlocks; ++block) {
@@ -184,21 +184,8 @@ class Consumer {
     // This passes at once. Its loop keeps ptxas from moving the wait ahead of the softmax.
     pipeline_.value_buffers.wait(step);
     ptx::wgmma_wait<0>();
-    pin(output_);
+    tile::pin(output_);
     pipeline_.value_buffers.release(step);
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ static void pin(Block (&blocks)[kCount]) {
-    for_each_value(blocks, [](float& value, int /*half*/, int /*column*/) { ptx::pin(value); });
-  }
-
-  __device__ __forceinline__ static void pin(Fragment (&fragments)[kKeyBlocks]) {
-#pragma unroll
-    for (Fragment& fragment : fragments) {
-#pragma unroll
-      for (std::uint32_t& pair : fragment.pairs) ptx::pin(pair);
-    }
   }
 
   const HopperParams& params_;

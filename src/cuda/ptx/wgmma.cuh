@@ -99,6 +99,26 @@ __device__ __forceinline__ void wgmma_m64n128k16(Block (&d)[8], std::uint64_t a,
 #undef ATTNKIT_WGMMA
 }
 
+/// The same for d[64xN] and b[Nx16], with N of 64 or 128.
+template <class T, class Block, int kBlocks>
+__device__ __forceinline__ void wgmma_from_shared(Block (&d)[kBlocks], std::uint64_t a,
+                                                  std::uint64_t b, bool accumulate) {
+  static_assert(kBlocks == 4 || kBlocks == 8);
+#define ATTNKIT_WGMMA(type)                                                             \
+  asm volatile(                                                                         \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %34, 0;\n"                                      \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" ATTNKIT_FIRST_32 \
+      "}, %32, %33, p, 1, 1, 0, 0;\n}"                                                  \
+      : ATTNKIT_FOUR_BLOCKS(d)                                                          \
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
+  if constexpr (kBlocks == 8) {
+    wgmma_m64n128k16<T>(d, a, b, accumulate);
+  } else {
+    ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
+  }
+#undef ATTNKIT_WGMMA
+}
+
 /// d[64xN] = a[64x16] * b[16xN], plus d if `accumulate`, for N of 64 or 128; a is in registers.
 template <class T, class Block, int kBlocks>
 __device__ __forceinline__ void wgmma_by_rows(Block (&d)[kBlocks], const std::uint32_t (&a)[4],

@@ -5,6 +5,23 @@
 
 namespace attnkit::cuda::tile {
 
+/// ptx::pin for every register of some Blocks or Fragments.
+template <class BlockType, int kCount>
+__device__ __forceinline__ void pin(BlockType (&blocks)[kCount]) {
+#pragma unroll
+  for (BlockType& block : blocks) {
+#pragma unroll
+    for (auto& pair : block.pairs) {
+      if constexpr (std::is_same_v<BlockType, Block>) {
+        ptx::pin(pair.x);
+        ptx::pin(pair.y);
+      } else {
+        ptx::pin(pair);
+      }
+    }
+  }
+}
+
 /// WarpEngine on Hopper's wgmma. The four warps of a warpgroup call it together, on one tile.
 struct WarpgroupEngine {
   /// Starts the product. Nothing may touch `c` or change `a` until a `wait` covers it.
@@ -24,7 +41,7 @@ struct WarpgroupEngine {
   /// Goes between ordinary writes to `operands` and the products that use them.
   template <class... Strips>
   __device__ __forceinline__ static void fence(Strips&... operands) {
-    (pin(operands), ...);
+    (pin(operands.blocks), ...);
     ptx::wgmma_fence();
   }
 
@@ -35,30 +52,13 @@ struct WarpgroupEngine {
   template <int kPending, class... Strips>
   __device__ __forceinline__ static void wait(Strips&... results) {
     ptx::wgmma_wait<kPending>();
-    (pin(results), ...);
+    (pin(results.blocks), ...);
   }
 
   __device__ __forceinline__ static void store_transposed(Tile& tile, int row, int column,
                                                           const Fragment& x) {
     ptx::stmatrix_trans(&tile.pieces[transposed_piece_index(row, column)], x.pairs[0], x.pairs[1],
                         x.pairs[2], x.pairs[3]);
-  }
-
- private:
-  template <class BlockType>
-  __device__ __forceinline__ static void pin(Strip<BlockType>& strip) {
-#pragma unroll
-    for (BlockType& block : strip.blocks) {
-#pragma unroll
-      for (auto& pair : block.pairs) {
-        if constexpr (std::is_same_v<BlockType, Block>) {
-          ptx::pin(pair.x);
-          ptx::pin(pair.y);
-        } else {
-          ptx::pin(pair);
-        }
-      }
-    }
   }
 };
 
