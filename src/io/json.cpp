@@ -164,6 +164,13 @@ std::vector<Json> Json::items() const {
   return items;
 }
 
+Json Json::item(std::size_t index) const {
+  const Value& list = value_of(value_);
+  if (!list.is_array()) reject("a list");
+  return {index < list.size() ? std::shared_ptr<const void>(value_, &list[index]) : nullptr,
+          source_, path_ + "[" + std::to_string(index) + "]"};
+}
+
 std::vector<std::string> Json::keys() const {
   if (!value_of(value_).is_object()) reject("an object");
   std::vector<std::string> keys;

@@ -40,6 +40,8 @@ class Json {
   bool boolean() const;
   std::string string() const;
   std::vector<Json> items() const;
+  /// One of a list's items, which is missing past its end.
+  Json item(std::size_t index) const;
   std::vector<std::string> keys() const;
   /// Whether an object has any.
   bool has_keys() const;
