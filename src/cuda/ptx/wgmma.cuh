@@ -119,11 +119,19 @@ __device__ __forceinline__ void wgmma_from_shared(Block (&d)[kBlocks], std::uint
 #undef ATTNKIT_WGMMA
 }
 
-/// d[64xN] = a[64x16] * b[16xN], plus d if `accumulate`, for N of 64 or 128; a is in registers.
+/// d[64xN] = a[64x16] * b[16xN], plus d if `accumulate`, for N of 64 to 256; a is in registers.
 template <class T, class Block, int kBlocks>
 __device__ __forceinline__ void wgmma_by_rows(Block (&d)[kBlocks], const std::uint32_t (&a)[4],
                                               std::uint64_t b, bool accumulate) {
-  static_assert(kBlocks == 4 || kBlocks == 8);
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
+#define ATTNKIT_WIDE_WGMMA(type)                                                          \
+  asm volatile(                                                                           \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %133, 0;\n"                                       \
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" ATTNKIT_FIRST_128 \
+      "}, {%128, %129, %130, %131}, %132, p, 1, 1, 1;\n}"                                 \
+      : ATTNKIT_FOUR_BLOCKS(d), ATTNKIT_FOUR_BLOCKS(d + 4), ATTNKIT_FOUR_BLOCKS(d + 8),   \
+        ATTNKIT_FOUR_BLOCKS(d + 12)                                                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)))
 #define ATTNKIT_WGMMA(type)                                                              \
   asm volatile(                                                                          \
       "{\n.reg .pred p;\nsetp.ne.b32 p, %69, 0;\n"                                       \
@@ -133,10 +141,13 @@ __device__ __forceinline__ void wgmma_by_rows(Block (&d)[kBlocks], const std::ui
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(accumulate)))
   if constexpr (kBlocks == 4) {
     wgmma_m64n64k16<T, true>(d[0].pairs, d[1].pairs, d[2].pairs, d[3].pairs, a, b, accumulate);
-  } else {
+  } else if constexpr (kBlocks == 8) {
     ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
+  } else {
+    ATTNKIT_FOR_TYPE(ATTNKIT_WIDE_WGMMA)
   }
 #undef ATTNKIT_WGMMA
+#undef ATTNKIT_WIDE_WGMMA
 }
 
 /// d[64x256] += a[64x16] * b[16x256]; both are in shared memory.

@@ -8,15 +8,16 @@ namespace attnkit::cuda::tile {
 /// ptx::pin for every register of some Blocks or Fragments.
 template <class BlockType, int kCount>
 __device__ __forceinline__ void pin(BlockType (&blocks)[kCount]) {
+  // Over indices, since with a loop over the range ptxas serialises attention's products.
 #pragma unroll
-  for (BlockType& block : blocks) {
+  for (int block = 0; block < kCount; ++block) {
 #pragma unroll
-    for (auto& pair : block.pairs) {
+    for (int pair = 0; pair < 4; ++pair) {
       if constexpr (std::is_same_v<BlockType, Block>) {
-        ptx::pin(pair.x);
-        ptx::pin(pair.y);
+        ptx::pin(blocks[block].pairs[pair].x);
+        ptx::pin(blocks[block].pairs[pair].y);
       } else {
-        ptx::pin(pair);
+        ptx::pin(blocks[block].pairs[pair]);
       }
     }
   }
