@@ -43,6 +43,11 @@ add_library(attnkit SHARED
   src/ops/paged_batch.cpp
   src/ops/public_ops.cpp
   src/ops/rows.cpp
+  src/ops/sparse_attention.cpp
+  src/ops/sparse_checks.cpp
+  src/ops/sparse_prepare.cpp
+  src/ops/sparse_public.cpp
+  src/ops/sparse_select.cpp
   src/ops/static_ops.cpp)
 add_library(attnkit::attnkit ALIAS attnkit)
 target_include_directories(attnkit PUBLIC ${PROJECT_SOURCE_DIR}/include)

@@ -44,25 +44,6 @@ Rows check_activation(const Checker& check, const char* name, const Tensor& tens
   return rows;
 }
 
-void check_positive(const Checker& check, const char* name, float value) {
-  check.that(value > 0 && std::isfinite(value), name, " must be positive, got ", value);
-}
-
-struct Named {
-  const char* name;
-  const Tensor& tensor;
-};
-
-// Parts of one joined row interleave, so only a common start is sure to be a mistake.
-void check_apart(const Checker& check, Named written, std::initializer_list<Named> others) {
-  const Tensor& own = written.tensor;
-  if (!own.defined() || own.numel() == 0 || own.data() == nullptr) return;
-  for (const Named& other : others) {
-    check.that(own.data() != other.tensor.data(), written.name, " must not share memory with ",
-               other.name);
-  }
-}
-
 void check_pool_type(const Checker& check, const char* name, const Tensor& pool, DType dtype) {
   check.floating(name, pool);
   check.that(pool.dtype() == dtype || size_of(dtype) >= sizeof(float), name,

@@ -7,8 +7,6 @@
 namespace attnkit::ops {
 namespace {
 
-constexpr std::int64_t kMaxContext = 1 << 30;
-
 // Calls visit(index, sequence) for each live sequence, once its lengths are known to be sound.
 template <class Visit>
 void for_live_sequences(const Checker& check, const PagedSequences& sequences, const Visit& visit) {
@@ -150,6 +148,20 @@ void check_batch_contents(const Checker& check, const PagedAttentionCall& call) 
 void check_stores(const Checker& check, const PageMap& kv_pages, const PagedSequences& sequences) {
   check_writes(check, kKvTable, kv_pages, sequences,
                [&](int index, int row, int at) { return kv_pages.destination(index, row, at); });
+}
+
+void check_reads(const Checker& check, const PageMap& kv_pages, const PagedSequences& sequences) {
+  for_live_sequences(check, sequences, [&](int index, const PagedSequence& sequence) {
+    check_pages(check, kKvTable, kv_pages, index, 0, sequence.context(), false);
+  });
+}
+
+void check_contexts(const Checker& check, const PagedSequences& sequences, const char* limit,
+                    std::int64_t most) {
+  for_live_sequences(check, sequences, [&](int index, const PagedSequence& sequence) {
+    check.that(sequence.context() <= most, "batch.context_lengths[", index, "] is ",
+               sequences.context_lengths[index], ", but ", limit, " is ", most);
+  });
 }
 
 }  // namespace attnkit::ops

@@ -9,6 +9,8 @@
 
 namespace attnkit::ops {
 
+constexpr std::int64_t kMaxContext = 1 << 30;
+
 /// What errors call the tensors of a PageTable.
 struct TableNames {
   const char* pages;
@@ -31,5 +33,10 @@ void check_batch_contents(const Checker& check, const InklingPrepareCall& call);
 void check_batch_contents(const Checker& check, const PagedAttentionCall& call);
 /// Only where the new tokens go in the KV pools.
 void check_stores(const Checker& check, const PageMap& kv_pages, const PagedSequences& sequences);
+/// The pages of every live sequence's whole context.
+void check_reads(const Checker& check, const PageMap& kv_pages, const PagedSequences& sequences);
+/// Only the lengths, which must also keep to a bound that errors call `limit`.
+void check_contexts(const Checker& check, const PagedSequences& sequences, const char* limit,
+                    std::int64_t most);
 
 }  // namespace attnkit::ops

@@ -1,5 +1,7 @@
 #include "ops/rows.hpp"
 
+#include <cmath>
+
 namespace attnkit::ops {
 
 Rows check_rows(const Checker& check, const char* name, const Tensor& tensor, const HeadAxes& axes,
@@ -27,6 +29,19 @@ void check_distinct(const Checker& check, const Tensor& output, const char* name
                     const Tensor& input) {
   check.that(output.numel() == 0 || output.data() == nullptr || output.data() != input.data(),
              "output must not share memory with ", name);
+}
+
+void check_positive(const Checker& check, const char* name, float value) {
+  check.that(value > 0 && std::isfinite(value), name, " must be positive, got ", value);
+}
+
+void check_apart(const Checker& check, Named written, std::initializer_list<Named> others) {
+  const Tensor& own = written.tensor;
+  if (!own.defined() || own.numel() == 0 || own.data() == nullptr) return;
+  for (const Named& other : others) {
+    check.that(own.data() != other.tensor.data(), written.name, " must not share memory with ",
+               other.name);
+  }
 }
 
 }  // namespace attnkit::ops

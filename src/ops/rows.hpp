@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 
 #include "ops/checker.hpp"
@@ -26,5 +27,14 @@ Rows check_rows(const Checker& check, const char* name, const Tensor& tensor, co
                 std::optional<Axis> dim);
 void check_distinct(const Checker& check, const Tensor& output, const char* name,
                     const Tensor& input);
+void check_positive(const Checker& check, const char* name, float value);
+
+struct Named {
+  const char* name;
+  const Tensor& tensor;
+};
+
+/// Parts of one joined row interleave, so only a common start is sure to be a mistake.
+void check_apart(const Checker& check, Named written, std::initializer_list<Named> others);
 
 }  // namespace attnkit::ops

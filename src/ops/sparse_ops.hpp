@@ -11,8 +11,13 @@ void mla_prepare_queries(Step& step, const Batch& batch, const MlaPrepareQueries
 void index_scores(Step& step, const Batch& batch, const IndexScoresArgs& args);
 void top_k(Step& step, const TopKArgs& args);
 void select(Step& step, const Batch& batch, const SelectArgs& args);
+
+/// Only the caller's lists are checked: those that the step selects do not exist while it plans.
+enum class ListSource : std::uint8_t { kStep, kCaller };
+
 /// Without a batch the indices are slots.
-void sparse_attention(Step& step, const Batch* batch, const SparseAttentionArgs& args);
+void sparse_attention(Step& step, const Batch* batch, const SparseAttentionArgs& args,
+                      ListSource source = ListSource::kStep);
 void merge_attention(Step& step, const MergeAttentionArgs& args);
 
 /// The most positions that a live sequence of this batch has in a pool [pages, page_size, row].

@@ -3,7 +3,9 @@
 #include <omp.h>
 
 #include "core/openmp.hpp"
+#include "core/sparse_backend.hpp"
 #include "reference/operations.hpp"
+#include "reference/sparse_mla.hpp"
 
 namespace attnkit {
 namespace {
@@ -20,7 +22,7 @@ class TeamSize {
   int before_ = omp_get_max_threads();
 };
 
-class ReferenceBackend final : public Backend {
+class ReferenceBackend final : public Backend, public SparseBackend {
  public:
   explicit ReferenceBackend(int threads) : threads_(prepare_threads(threads)) {}
 
@@ -63,6 +65,44 @@ class ReferenceBackend final : public Backend {
 
   void masked_attention(Step& step, const MaskedAttentionCall& call) override {
     run(step, "reference_masked_attention", reference::masked_attention, call);
+  }
+
+  SparseBackend& sparse() override { return *this; }
+
+  void mla_prepare_keys(Step& step, const MlaKeysCall& call) override {
+    run(step, "reference_mla_prepare_keys", reference::mla_prepare_keys, call);
+  }
+
+  void mla_prepare_queries(Step& step, const MlaQueriesCall& call) override {
+    run(step, "reference_mla_prepare_queries", reference::mla_prepare_queries, call);
+  }
+
+  void index_scores(Step& step, const IndexScoresCall& call) override {
+    run(step, "reference_index_scores", reference::index_scores, call);
+  }
+
+  void top_k(Step& step, const TopKCall& call) override {
+    run(step, "reference_top_k", reference::top_k, call);
+  }
+
+  void select(Step& step, const SelectCall& call) override {
+    run(step, "reference_select", reference::select, call);
+  }
+
+  void sparse_attention(Step& step, const SparseAttentionCall& call) override {
+    run(step, "reference_sparse_attention", reference::sparse_attention, call);
+  }
+
+  void merge_attention(Step& step, const MergeCall& call) override {
+    run(step, "reference_merge_attention", reference::merge_attention, call);
+  }
+
+  void gather_latent(Step& step, const GatherLatentCall& call) override {
+    run(step, "reference_gather_latent", reference::gather_latent, call);
+  }
+
+  void dense_attention(Step& step, const DenseAttentionCall& call) override {
+    run(step, "reference_dense_attention", reference::dense_attention, call);
   }
 
  private:

@@ -32,13 +32,6 @@ class ExactMatrix final : public PackedMatrix {
   std::vector<WeightRow> rows_;
 };
 
-double dot(const double* a, const double* b, std::int64_t count) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
-  return sum;
-}
-
 }  // namespace
 
 std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks) {

@@ -1,16 +1,11 @@
 #include <algorithm>
 #include <limits>
-#include <numeric>
 
 #include "reference/operations.hpp"
 #include "reference/support.hpp"
 
 namespace attnkit::reference {
 namespace {
-
-double dot(const Vector& a, const Vector& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
-}
 
 // The query's bias at each distance below `distances`.
 Vector bias_by_distance(const BiasPart& bias, int row, int head, int distances) {

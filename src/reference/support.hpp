@@ -23,6 +23,22 @@ inline double sum_of_squares(const Vector& values) {
   return sum;
 }
 
+inline double dot(const double* a, const double* b, std::int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+inline double dot(const Vector& a, const Vector& b) {
+  return dot(a.data(), b.data(), std::ssize(a));
+}
+
+inline Vector joined(Vector first, const Vector& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 /// Turns logits into probabilities, and returns their log-sum-exp.
 inline double softmax(Vector& logits) {
   const double largest = std::ranges::max(logits);
