@@ -13,6 +13,8 @@ add_executable(attnkit_cli
   bench/measure.cpp
   bench/op_workload.cpp
   bench/report.cpp
+  bench/sparse_data.cpp
+  bench/sparse_workload.cpp
   bench/static_workload.cpp
   check.cpp
   feed.cpp

@@ -48,5 +48,17 @@ TEST(BenchCases, AttentionCountsOnlyTheKeysThatATokenSees) {
   EXPECT_NEAR(mebibytes("inkling-local-decode-b32"), 128 + 1, 0.1);
 }
 
+TEST(BenchCases, SparseMlaCountsScoredPairsAndListedKeys) {
+  const cli::Work scoring = work_of("select-prefill-32k");
+  EXPECT_EQ(scoring.flops, 2.0 * 64 * 128 * 4096 * (28673 + 32768) / 2);
+  EXPECT_TRUE(scoring.in_fp8);
+  // Keys; queries with their weights, and lists.
+  EXPECT_NEAR(mebibytes("select-decode-b128-32k"), 528 + 2, 0.1);
+  EXPECT_EQ(work_of("mla-prefill-h64").flops, 2.0 * 64 * (576 + 512) * 2048 * 4096);
+  // Keys, which a prefill's lists share; queries and outputs; lists.
+  EXPECT_EQ(mebibytes("mla-decode-b128-h16"), 164 + 4.25 + 1);
+  EXPECT_EQ(mebibytes("mla-prefill-h16"), 36 + 136 + 32);
+}
+
 }  // namespace
 }  // namespace attnkit::test

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "core/fail.hpp"
+#include "core/sparse_calls.hpp"
 #include "layers/model_config.hpp"
 #include "layers/seeded.hpp"
 
@@ -98,6 +99,63 @@ void add_static_cases(std::vector<BenchCase>& cases) {
   }
 }
 
+void add_sparse_cases(std::vector<BenchCase>& cases) {
+  constexpr int kPrefill = 4096;
+  constexpr int k32K = 32768;
+  // `context` counts the new tokens too.
+  const auto add = [&](const std::string& name, int heads, int sequences, int length,
+                       int context) -> BenchCase& {
+    const bool selects = name.starts_with("select");
+    const Phase short_phase = length == 1 ? Phase::kDecode : Phase::kVerify;
+    return cases.emplace_back(
+        BenchCase{.name = name,
+                  .phase = length == kPrefill ? Phase::kPrefill : short_phase,
+                  .lengths = std::vector(sequences, length),
+                  .past = context - length,
+                  .kv_dtype = selects || length != kPrefill ? DType::kU8 : DType::kBF16,
+                  .sparse = SparseOp{selects, heads}});
+  };
+  add("select-prefill-32k", 64, 1, kPrefill, k32K);
+  add("select-prefill-128k", 64, 1, kPrefill, 4 * k32K);
+  add("select-decode-b128-32k", 64, 128, 1, k32K);
+  add("select-decode-b32-32k", 64, 32, 1, k32K);
+  add("select-decode-b1-128k", 64, 1, 1, 4 * k32K).suits_cpu = true;
+  for (const int heads : {128, 64, 16}) {
+    add(concat("mla-prefill-h", heads), heads, 1, kPrefill, k32K);
+  }
+  add("mla-decode-b128x2-h128", 128, 128, 2, k32K);
+  for (const int heads : {64, 32, 16}) {
+    add(concat("mla-decode-b128-h", heads), heads, 128, 1, k32K);
+  }
+  add("mla-decode-b128-h64-bf16", 64, 128, 1, k32K).kv_dtype = DType::kBF16;
+  add("mla-decode-b1-h128", 128, 1, 1, k32K).suits_cpu = true;
+}
+
+Work sparse_work(const BenchCase& c) {
+  constexpr std::int64_t kRow = SparseOp::kLatent + SparseOp::kRotary;
+  const auto [selects, heads] = *c.sparse;
+  const std::int64_t list_bytes = SparseOp::kTopK * 4;
+  if (selects) {
+    const std::int64_t pairs = c.tokens() * (2 * c.past + c.lengths.front() + 1) / 2;
+    const std::int64_t per_token = heads * (SparseOp::kIndexDim + 4) + list_bytes;
+    return {static_cast<double>(c.tokens() * per_token + c.state_bytes()),
+            static_cast<double>(2 * SparseOp::kIndexDim * heads * pairs), true};
+  }
+  const std::int64_t channels = heads * (kRow + SparseOp::kLatent);
+  return {static_cast<double>(c.tokens() * (channels * kActivationBytes + list_bytes) +
+                              c.state_bytes()),
+          static_cast<double>(2 * channels * SparseOp::kTopK * c.tokens())};
+}
+
+std::int64_t sparse_cache_bytes(const BenchCase& c) {
+  const std::int64_t context = c.past + c.lengths.front();
+  if (c.sparse->selects) return c.sequences() * context * (SparseOp::kIndexDim + 4);
+  const std::int64_t key_bytes = c.kv_dtype == DType::kU8
+                                     ? BlockScaledRow::kBytes
+                                     : (SparseOp::kLatent + SparseOp::kRotary) * kActivationBytes;
+  return c.sequences() * std::min(context, c.lengths.front() * SparseOp::kTopK) * key_bytes;
+}
+
 Work static_work(const BenchCase& c, std::int64_t weights) {
   const StaticConfig& s = *c.llama;
   const std::int64_t pairs = c.tokens() * (2 * c.past + c.tokens() + 1) / 2;
@@ -139,6 +197,7 @@ std::int64_t BenchCase::pages_per_sequence() const {
 }
 
 std::int64_t BenchCase::state_bytes() const {
+  if (sparse) return sparse_cache_bytes(*this);
   if (llama) return (past + tokens()) * llama->kv_heads * 2 * llama->dim * kActivationBytes;
   if (inkling) {
     const std::int64_t seen = std::min(past, inkling->window().value_or(past + 1) - 1);
@@ -154,6 +213,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
   add_cases(true, cases);
   add_inkling_cases(cases);
   add_static_cases(cases);
+  add_sparse_cases(cases);
   std::set<std::string> selected;
   std::istringstream parts(std::string(filter) + (filter.ends_with(',') ? "" : ","));
   for (std::string part; std::getline(parts, part, ',');) {
@@ -174,6 +234,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
 Work compulsory_work(const BenchCase& bench_case, std::int64_t weights) {
   const BenchCase& c = bench_case;
   if (c.inkling) return attention_work(c, weights);
+  if (c.sparse) return sparse_work(c);
   if (c.llama) return static_work(c, weights);
   const DeltaSizes& s = c.sizes;
   const std::int64_t values = s.values();

@@ -22,6 +22,17 @@ enum class Phase : std::uint8_t { kPrefill, kDecode, kVerify };
 
 constexpr std::int64_t kPageSize = 64;
 
+/// One operation of sparse MLA, at the released sizes.
+struct SparseOp {
+  static constexpr std::int64_t kLatent = 512;
+  static constexpr std::int64_t kRotary = 64;
+  static constexpr std::int64_t kIndexDim = 128;
+  static constexpr std::int64_t kTopK = 2048;
+
+  bool selects = false;    // or else it attends
+  std::int64_t heads = 0;  // the indexer's, if it selects
+};
+
 /// Activations are bf16 and the state is fp32. Every sequence continues from a state.
 struct BenchCase {
   std::string name;
@@ -38,6 +49,8 @@ struct BenchCase {
   /// In place of those too: the step of a static layer, with a cache of `slots`.
   std::optional<StaticConfig> llama;
   std::int64_t slots = 0;
+  /// Or in place of `inkling`. A `kv_dtype` of uint8 is a cache with scales.
+  std::optional<SparseOp> sparse;
 
   std::int64_t sequences() const { return std::ssize(lengths); }
   std::int64_t tokens() const;
@@ -60,6 +73,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device);
 struct Work {
   double bytes = 0;
   double flops = 0;
+  bool in_fp8 = false;
 };
 
 /// `weights` counts the elements of a layer's projections.

@@ -60,7 +60,9 @@ double read_bandwidth(Context& context, std::int64_t bytes, int threads) {
 }  // namespace
 
 double Machine::floor_us(const Work& work) const {
-  return std::max(work.bytes / bytes_per_us, work.flops / flops_per_us);
+  constexpr double kFp8Gain = 1500.0 / 800;
+  return std::max(work.bytes / bytes_per_us,
+                  work.flops / (flops_per_us * (work.in_fp8 ? kFp8Gain : 1)));
 }
 
 Machine measure_machine(Context& context, int threads) {

@@ -59,7 +59,8 @@ double worst_error(const std::vector<Check>& checks) {
 }  // namespace
 
 BenchResult measure(Context& context, const Machine& machine, const BenchCase& bench_case) {
-  const auto make_op = bench_case.inkling ? make_attention_workload : make_op_workload;
+  auto make_op = bench_case.inkling ? make_attention_workload : make_op_workload;
+  if (bench_case.sparse) make_op = make_sparse_workload;
   const auto make_layer = bench_case.llama ? make_static_workload : make_layer_workload;
   const auto make = bench_case.scope == Scope::kLayer ? make_layer : make_op;
   const std::unique_ptr<Workload> workload = make(context, bench_case, machine.rotation_bytes);

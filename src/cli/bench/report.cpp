@@ -48,6 +48,12 @@ Json work_json(const BenchCase& c) {
                      {"local", s.local},
                      {"past", c.past},
                      {"kv_dtype", to_string(c.kv_dtype)}});
+  } else if (c.sparse) {
+    work.update(Json{{"kind", c.sparse->selects ? "select" : "sparse_attention"},
+                     {"heads", c.sparse->heads},
+                     {"top_k", SparseOp::kTopK},
+                     {"past", c.past},
+                     {"kv_dtype", to_string(c.kv_dtype)}});
   } else if (c.llama) {
     work.update(Json{{"kind", "static"},
                      {"heads", c.llama->heads},

@@ -36,6 +36,8 @@ std::unique_ptr<Workload> make_op_workload(Context& context, const BenchCase& be
                                            std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_attention_workload(Context& context, const BenchCase& bench_case,
                                                   std::int64_t rotation_bytes);
+std::unique_ptr<Workload> make_sparse_workload(Context& context, const BenchCase& bench_case,
+                                               std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_layer_workload(Context& context, const BenchCase& bench_case,
                                               std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_static_workload(Context& context, const BenchCase& bench_case,
