@@ -25,10 +25,11 @@ struct TypeName {
   std::string_view name;
 };
 
-constexpr std::array<TypeName, 6> kTypeNames = {{{DType::kF32, "F32"},
+constexpr std::array<TypeName, 7> kTypeNames = {{{DType::kF32, "F32"},
                                                  {DType::kBF16, "BF16"},
                                                  {DType::kF16, "F16"},
                                                  {DType::kF64, "F64"},
+                                                 {DType::kF8E4M3, "F8_E4M3"},
                                                  {DType::kI32, "I32"},
                                                  {DType::kBool, "BOOL"}}};
 
@@ -129,7 +130,7 @@ Tensor SafetensorsFile::tensor(const std::string& name) const {
   const auto* type = std::ranges::find(kTypeNames, type_name, &TypeName::name);
   if (type == kTypeNames.end()) {
     fail(ErrorKind::kUnsupported, path_, ": tensor '", name, "' has type ", type_name,
-         "; expected BF16, F16 or F32 (quantised tensors are not supported)");
+         "; expected BF16, F16, F32 or F8_E4M3 (other quantised tensors are not supported)");
   }
   const ByteRange range = range_of(entry);
   return {const_cast<char*>(data_.data()) + range.begin, type->dtype,

@@ -1,4 +1,5 @@
 target_sources(attnkit PRIVATE
+  block_scaled.cpp
   cache.cpp
   delta_mixer.cpp
   gdn.cpp
@@ -6,10 +7,15 @@ target_sources(attnkit PRIVATE
   inkling_config.cpp
   kda.cpp
   layer.cpp
+  mla_rope.cpp
   model_config.cpp
   paged_pools.cpp
   projection.cpp
   seeded.cpp
+  sparse_mla.cpp
+  sparse_mla_config.cpp
+  sparse_mla_plan.cpp
+  sparse_mla_pools.cpp
   staged_step.cpp
   static.cpp
   static_config.cpp

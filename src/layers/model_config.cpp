@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "layers/inkling_config.hpp"
+#include "layers/sparse_mla_config.hpp"
 #include "layers/static_config.hpp"
 
 namespace attnkit {
@@ -65,6 +66,17 @@ LayerTypes inkling_mtp_types(const Json& config, const Json& fields) {
                        count ? count.integer(0, ModelConfig::kMaxLayers) : 0);
 }
 
+LayerTypes all_sparse(const Json& /*fields*/, int count) {
+  LayerTypes types(count, kSparseAttention);
+  return types;
+}
+
+LayerTypes sparse_mtp_types(const Json& /*config*/, const Json& fields) {
+  const Json count = fields["num_nextn_predict_layers"];
+  return all_sparse(fields,
+                    count ? static_cast<int>(count.integer(0, ModelConfig::kMaxLayers)) : 0);
+}
+
 LayerTypes types_by_window_layers(const Json& fields, int count) {
   constexpr std::int64_t kUsualFullLayers = 28;
   LayerTypes types(count, kFull);
@@ -89,11 +101,15 @@ constexpr Family inkling(std::string_view model_type) {
           types_by_local_ids, kInklingLocal,  inkling_mtp_types};
 }
 
+constexpr Family sparse_mla(std::string_view model_type) {
+  return {model_type, kSparseAttention, read_sparse_mla, all_sparse, "", sparse_mtp_types};
+}
+
 constexpr Family static_family(std::string_view model_type) {
   return {model_type, kFull, read_static, types_by_window_layers, kSlidingAttention};
 }
 
-constexpr std::array<Family, 12> kFamilies = {{
+constexpr std::array<Family, 14> kFamilies = {{
     {"kimi_linear", kLinear, read_kimi_linear, types_by_kimi_lists},
     {"glm5_next", kLinear, read_glm5_next, types_by_interval},
     {"qwen3_next", kLinear, read_qwen3_next, types_by_interval},
@@ -103,6 +119,8 @@ constexpr std::array<Family, 12> kFamilies = {{
     inkling("inkling"),
     inkling("inkling_model"),
     inkling("inkling_mm_model"),
+    sparse_mla("deepseek_v32"),
+    sparse_mla("glm_moe_dsa"),
     static_family("llama"),
     static_family("qwen2"),
     static_family("qwen3"),

@@ -45,6 +45,7 @@ std::unique_ptr<Blueprint> read_glm5_next(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_qwen3_next(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_qwen3_5(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_inkling(const ModelConfig& model, int index);
+std::unique_ptr<Blueprint> read_sparse_mla(const ModelConfig& model, int index);
 std::unique_ptr<Blueprint> read_static(const ModelConfig& model, int index);
 
 }  // namespace attnkit

@@ -8,12 +8,16 @@
 
 namespace attnkit {
 
-PoolSpec paged_pool(const char* name, DType dtype, std::int64_t pages, std::int64_t page_size,
-                    std::int64_t kv_heads, std::int64_t dim) {
+void check_page_counts(const char* name, std::int64_t pages, std::int64_t page_size) {
   require(page_size >= 1 && page_size <= INT_MAX, "the page size of pool '", name,
           "' must be from 1 to ", INT_MAX, ", got ", page_size);
   require(pages >= 0 && pages <= INT_MAX / page_size, "pool '", name, "' holds at most ", INT_MAX,
           " tokens, got ", pages, " pages of ", page_size);
+}
+
+PoolSpec paged_pool(const char* name, DType dtype, std::int64_t pages, std::int64_t page_size,
+                    std::int64_t kv_heads, std::int64_t dim) {
+  check_page_counts(name, pages, page_size);
   return {name, dtype, {pages, kv_heads, page_size, 2 * dim}};
 }
 

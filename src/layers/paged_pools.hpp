@@ -10,6 +10,7 @@
 
 namespace attnkit {
 
+void check_page_counts(const char* name, std::int64_t pages, std::int64_t page_size);
 PoolSpec paged_pool(const char* name, DType dtype, std::int64_t pages, std::int64_t page_size,
                     std::int64_t kv_heads, std::int64_t dim);
 /// A cache with the one pool "kv".

@@ -71,14 +71,17 @@ void fill(const Tensor& tensor, Role role, RandomBits& random) {
   }
 }
 
+std::string field(const char* key, std::int64_t value) {
+  return concat(", \"", key, "\": ", std::to_string(value));
+}
+
 std::string one_layer_config(const std::string& model_type, const DeltaSizes& sizes,
                              std::vector<std::pair<const char*, std::int64_t>> fields) {
   fields.emplace_back("hidden_size", sizes.hidden);
   fields.emplace_back("linear_conv_kernel_dim", sizes.conv_width);
   std::string text = R"({"model_type": )" + Json::quote(model_type) +
                      R"(, "num_hidden_layers": 1, "layer_types": ["linear_attention"])";
-  for (const auto& [key, value] : fields)
-    text += concat(", \"", key, "\": ", std::to_string(value));
+  for (const auto& [key, value] : fields) text += field(key, value);
   return text + "}";
 }
 
@@ -99,9 +102,6 @@ std::string kda_config(const DeltaSizes& sizes, const std::string& model_type) {
 }
 
 std::string inkling_config(const InklingConfig& layer) {
-  const auto field = [](const char* key, std::int64_t value) {
-    return concat(", \"", key, "\": ", std::to_string(value));
-  };
   return concat(
       R"({"model_type": "inkling_model", "num_hidden_layers": 1, "local_layer_ids": )",
       layer.local ? "[0]" : "[]", field("hidden_size", layer.hidden),
@@ -111,6 +111,21 @@ std::string inkling_config(const InklingConfig& layer) {
       field("sconv_kernel_size", layer.conv_width),
       layer.scaling_floor ? field("log_scaling_n_floor", *layer.scaling_floor) : "", std::boolalpha,
       R"(, "q_bias": )", layer.input_bias, R"(, "o_bias": )", layer.output_bias, "}");
+}
+
+std::string sparse_mla_config(const SparseMlaSizes& sizes, const std::string& model_type) {
+  constexpr const char* kDeepSeek = R"("max_position_embeddings": 163840, "rope_theta": 1e4,
+    "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+                     "mscale": 1, "mscale_all_dim": 1})";
+  constexpr const char* kGlm = R"("max_position_embeddings": 202752, "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_theta": 1e6}, "indexer_rope_interleave": true)";
+  return concat(R"({"model_type": )", Json::quote(model_type), field("num_hidden_layers", 1),
+                field("hidden_size", sizes.hidden), field("num_attention_heads", sizes.heads),
+                field("q_lora_rank", sizes.low_rank), field("kv_lora_rank", sizes.latent),
+                field("qk_nope_head_dim", sizes.plain), field("qk_rope_head_dim", sizes.rotary),
+                field("v_head_dim", sizes.value_dim), field("index_n_heads", sizes.index_heads),
+                field("index_head_dim", sizes.index_dim), field("index_topk", sizes.top_k), ", ",
+                model_type == "glm_moe_dsa" ? kGlm : kDeepSeek, "}");
 }
 
 Checkpoint seeded_checkpoint(const std::string& config_json, int layer, std::uint64_t seed) {

@@ -7,6 +7,7 @@
 #include "attnkit/checkpoint.hpp"
 #include "layers/delta_mixer.hpp"
 #include "layers/inkling_config.hpp"
+#include "layers/sparse_mla_config.hpp"
 
 namespace attnkit {
 
@@ -16,6 +17,9 @@ constexpr DeltaSizes kKimiLinear48B{2304, 32, 32, 128, 128, 4};
 // hidden, heads, kv_heads, dim, profiles, extent, conv_width, local, scaling_floor
 constexpr InklingConfig kInklingGlobalLayer{6144, 64, 8, 128, 16, 1024, 4, false, 128000};
 constexpr InklingConfig kInklingLocalLayer{6144, 64, 16, 128, 16, 512, 4, true};
+// hidden, heads, low_rank, latent, plain, rotary, value_dim, index_heads, index_dim, top_k
+constexpr SparseMlaSizes kDeepSeekV32{7168, 128, 1536, 512, 128, 64, 128, 64, 128, 2048};
+constexpr SparseMlaSizes kGlm5{6144, 64, 2048, 512, 192, 64, 256, 32, 128, 2048};
 
 /// The config.json of a model whose only layer is GDN.
 std::string gdn_config(const DeltaSizes& sizes = kQwen3Next80B,
@@ -26,6 +30,9 @@ std::string kda_config(const DeltaSizes& sizes = kKimiLinear48B,
                        const std::string& model_type = "kimi_linear");
 /// The same for Inkling, with the default scaling_alpha and epsilon.
 std::string inkling_config(const InklingConfig& layer = kInklingGlobalLayer);
+/// The same for sparse MLA, with the RoPE of DeepSeek-V3.2, or with "glm_moe_dsa" that of GLM-5.
+std::string sparse_mla_config(const SparseMlaSizes& sizes = kDeepSeekV32,
+                              const std::string& model_type = "deepseek_v32");
 
 /// The config.json of Llama 3.2 1B, cut to one layer.
 constexpr const char* kLlama1BConfig = R"({

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "layers/model_config.hpp"
+#include "layers/rope_fields.hpp"
 #include "ops/rows.hpp"
 
 namespace attnkit {
@@ -51,22 +52,17 @@ Llama3Scaling read_llama3(const Json& fields, const Json& settings, std::int64_t
   return scaling;
 }
 
-// Where a config has both spellings, transformers takes the older one.
 Rope read_rope(const Json& fields, std::int64_t max_positions) {
-  const Json older = fields["rope_scaling"];
-  const Json settings = older && older.has_keys() ? older : fields["rope_parameters"];
-  const auto setting = [&](const char* key) { return settings[key] ? settings[key] : fields[key]; };
+  const RopeFields given(fields);
   Rope rope;
-  if (setting("rope_theta")) rope.theta = positive(setting("rope_theta"));
-  if (const Json share = setting("partial_rotary_factor"); share && share.number() != 1) {
+  if (given["rope_theta"]) rope.theta = positive(given["rope_theta"]);
+  if (const Json share = given["partial_rotary_factor"]; share && share.number() != 1) {
     fail(ErrorKind::kUnsupported, "partial_rotary_factor ", share.number(), " is not supported");
   }
-  const Json named = settings["rope_type"] ? settings["rope_type"] : settings["type"];
-  const std::string type = named ? named.string() : "default";
-  if (type == "llama3") {
-    rope.llama3 = read_llama3(fields, settings, max_positions);
-  } else if (type != "default") {
-    fail(ErrorKind::kUnsupported, "rope_type '", type,
+  if (given.type == "llama3") {
+    rope.llama3 = read_llama3(fields, given.settings, max_positions);
+  } else if (given.type != "default") {
+    fail(ErrorKind::kUnsupported, "rope_type '", given.type,
          "' is not supported; expected default or llama3");
   }
   return rope;

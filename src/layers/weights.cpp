@@ -5,6 +5,7 @@
 
 #include "core/elements.hpp"
 #include "core/fail.hpp"
+#include "layers/block_scaled.hpp"
 
 namespace attnkit {
 namespace {
@@ -49,15 +50,20 @@ bool belongs_to_quantisation(std::string_view name) {
       marks, [&](const char* mark) { return name.find(mark) != std::string_view::npos; });
 }
 
+bool is_block_scaled(const Tensor& tensor, const WeightSpec& spec, const WeightTable& table) {
+  return table.fp8_block && spec.role == Role::kProjection && tensor.dtype() == DType::kF8E4M3;
+}
+
 // A tensor that the layer would ignore, such as a bias or a scale, would make its output wrong.
-void check_names(const Layout& layout, const Found& found) {
+void check_names(const Layout& layout, const Found& found, bool reads_fp8) {
   std::string unexpected;
   for (const std::string& name : found.names) {
     if (std::ranges::count(layout, name, &WeightSpec::name) > 0) continue;
     unexpected = found.prefix + name;
     if (belongs_to_quantisation(name)) {
       fail(ErrorKind::kUnsupported, "tensor '", unexpected,
-           "' shows that the weights are quantised; only bf16, f16 and f32 weights are supported");
+           "' shows that the weights are quantised; only bf16, f16 and f32 weights are supported",
+           reads_fp8 ? ", and F8_E4M3 ones with a weight_scale_inv" : "");
     }
   }
   for (const WeightSpec& spec : layout) {
@@ -100,22 +106,32 @@ Weights::Weights(const Checkpoint& checkpoint, int index, const WeightTable& tab
   require(table.kv_heads % ranks == 0 || ranks % table.kv_heads == 0,
           "tensor_parallel_size must divide the ", table.kv_heads,
           " KV heads or be a multiple of them, got ", ranks);
-  const Found found = find_tensors(checkpoint, index, table);
+  Found found = find_tensors(checkpoint, index, table);
   const Layout& layout = closest_layout(table, found);
-  check_names(layout, found);
+  for (const WeightSpec& spec : layout) {
+    if (table.fp8_block && found.has(spec) &&
+        is_block_scaled(checkpoint.tensor(found.prefix + spec.name), spec, table)) {
+      std::erase(found.names, spec.name + kBlockScalesSuffix);
+    }
+  }
+  check_names(layout, found, table.fp8_block.has_value());
   for (const WeightSpec& spec : layout) {
     const std::string name = found.prefix + spec.name;
-    const Tensor matrix = as_matrix(name, checkpoint.tensor(name), spec);
+    const Tensor stored = checkpoint.tensor(name);
+    const bool block_scaled = is_block_scaled(stored, spec, table);
+    const Tensor matrix = as_matrix(name, stored, spec, block_scaled);
     const std::int64_t shares =
         spec.split == Split::kKvRows ? std::min(ranks, table.kv_heads) : ranks;
     if (spec.split != Split::kFirstRank || rank == 0) {
       cut(matrix, spec, rank * shares / ranks, shares);
     }
+    if (block_scaled) dequantise({checkpoint, name, matrix, *table.fp8_block}, spec, options.dtype);
   }
 }
 
-Tensor Weights::as_matrix(const std::string& name, const Tensor& tensor, const WeightSpec& spec) {
-  if (!is_floating(tensor.dtype())) {
+Tensor Weights::as_matrix(const std::string& name, const Tensor& tensor, const WeightSpec& spec,
+                          bool block_scaled) {
+  if (!is_floating(tensor.dtype()) && !block_scaled) {
     fail(ErrorKind::kUnsupported, "tensor '", name, "' must have type bf16, f16 or f32, got ",
          tensor.dtype(), " (quantised weights are not supported)");
   }
@@ -149,6 +165,15 @@ void Weights::cut(const Tensor& matrix, const WeightSpec& spec, std::int64_t ran
     if (spec.split == Split::kKvRows) runs = share(runs, 1);
     if (spec.split == Split::kColumns) runs = share(runs, 2);
     for (std::int64_t i = 0; i < runs.size(0); ++i) parts_[part.name].push_back(runs.select(0, i));
+  }
+}
+
+void Weights::dequantise(const BlockScaledMatrix& matrix, const WeightSpec& spec,
+                         DType activations) {
+  for (const Part& part : spec.parts) {
+    for (Tensor& block : parts_.at(part.name)) {
+      block = dequantised_.emplace_back(matrix.dequantise(block, activations)).tensor();
+    }
   }
 }
 

@@ -11,11 +11,13 @@
 
 namespace attnkit {
 
+class BlockScaledMatrix;
+
 /// What the names of a layer's tensors may begin with, the usual one first.
 std::vector<std::string> tensor_prefixes(int index, const WeightTable& table);
 
 /// One rank's share of one layer's tensors, checked against its table and cut into parts. It holds
-/// views, so the checkpoint must outlive it.
+/// views, so the checkpoint must outlive it. Of an FP8 tensor it holds the rank's share, widened.
 class Weights {
  public:
   Weights(const Checkpoint& checkpoint, int index, const WeightTable& table,
@@ -29,11 +31,14 @@ class Weights {
                 const Dims& shape) const;
 
  private:
-  Tensor as_matrix(const std::string& name, const Tensor& tensor, const WeightSpec& spec);
+  Tensor as_matrix(const std::string& name, const Tensor& tensor, const WeightSpec& spec,
+                   bool block_scaled);
   void cut(const Tensor& matrix, const WeightSpec& spec, std::int64_t rank, std::int64_t ranks);
+  void dequantise(const BlockScaledMatrix& matrix, const WeightSpec& spec, DType activations);
 
   std::map<std::string, std::vector<Tensor>> parts_;
   std::vector<std::vector<std::byte>> compacted_;  // copies of strided tensors
+  std::vector<Buffer> dequantised_;
 };
 
 }  // namespace attnkit

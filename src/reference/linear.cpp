@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -22,6 +24,12 @@ class ExactMatrix final : public PackedMatrix {
   Vector row(std::int64_t output) const {
     const WeightRow& stored = rows_[output];
     Vector values(inputs());
+    if (stored.dtype == DType::kBF16) {  // the usual type, and most of a decode step's time
+      const auto* bits = reinterpret_cast<const std::uint16_t*>(stored.bytes.data());
+      std::transform(bits, bits + inputs(), values.begin(),
+                     [](auto it) { return bf16_to_float(it); });
+      return values;
+    }
     for (std::int64_t i = 0; i < inputs(); ++i) {
       values[i] = load_element(stored.bytes.data(), stored.dtype, i);
     }

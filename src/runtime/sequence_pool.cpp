@@ -6,6 +6,7 @@
 
 #include "core/backend.hpp"
 #include "core/fail.hpp"
+#include "layers/sparse_mla_pools.hpp"
 #include "runtime/page_ledger.hpp"
 
 namespace attnkit {
@@ -351,21 +352,25 @@ Buffer SequencePool::read(Context& context, std::string_view pool, std::int64_t 
   const PoolState& own = state();
   check_sequence(own, context, sequence);
   const Tensor& memory = own.cache.pool(pool);
-  Buffer page = host_floats(memory.select(0, 0).shape());
-  if (!own.paging) {
-    context.copy(page.tensor(), memory.select(0, sequence));
-    return page;
-  }
+  const auto read_entry = [&](std::int64_t index) {
+    const Tensor entry = memory.select(0, index);
+    if (own.layer.info().sparsity) return read_sparse_page(context, pool, entry);
+    Buffer values = host_floats(entry.shape());
+    context.copy(values.tensor(), entry);
+    return values;
+  };
+  if (!own.paging) return read_entry(sequence);
   const bool is_conv = pool == "conv";
   const PageLedger& ledger = is_conv ? own.books->conv_pages : own.books->kv_pages;
   const std::int64_t end = own.books->lengths[sequence];
   const std::int64_t span = is_conv ? own.paging->conv_width : own.paging->window.value_or(end + 1);
   const std::int64_t first = std::max<std::int64_t>(end - (span - 1), 0);
-  const std::int64_t page_size = memory.size(2);
-  Buffer rows = host_floats({end - first, memory.size(1), memory.size(3)});
+  const Dims page_shape = read_entry(0).tensor().shape();  // [kv_heads, page_size, row]
+  const std::int64_t page_size = page_shape[1];
+  Buffer rows = host_floats({end - first, page_shape[0], page_shape[2]});
   for (std::int64_t at = first, count = 0; at < end; at += count) {
     count = std::min(end - at, page_size - at % page_size);
-    context.copy(page.tensor(), memory.select(0, ledger.page_of(sequence, at)));
+    const Buffer page = read_entry(ledger.page_of(sequence, at));
     context.copy(rows.tensor().slice(0, at - first, count),
                  page.tensor().slice(1, at % page_size, count).transpose(0, 1));
   }

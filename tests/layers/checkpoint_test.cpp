@@ -194,8 +194,8 @@ TEST_F(CheckpointTest, ChecksEveryNumberInAHeader) {
   EXPECT_THAT(entry("[2]", "[4, 12]"), fails_with("is cut short"));
   EXPECT_THAT(entry("[2]", "[8]"), fails_with("must be [begin, end]"));
   EXPECT_THAT(reading_entry("7"), fails_with("x must be an object, got 7"));
-  EXPECT_THAT(reading_entry(R"({"dtype": "F8_E4M3", "shape": [8], "data_offsets": [0, 8]})"),
-              AllOf(fails_with("'x' has type F8_E4M3"), fails_with("quantised")));
+  EXPECT_THAT(reading_entry(R"({"dtype": "F8_E5M2", "shape": [8], "data_offsets": [0, 8]})"),
+              AllOf(fails_with("'x' has type F8_E5M2"), fails_with("quantised")));
 }
 
 TEST(AtomicFileTest, ReplacesAFileThroughALinkAndLeavesNothingElse) {
