@@ -9,7 +9,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Case:
     name: str
-    kind: str  # "gdn", "kda", "inkling" or "static"
+    kind: str  # "gdn", "kda", "inkling", "static", "sparse_mla", or one of its operations
     scope: str  # "core", "mixer" or "layer"
     phase: str  # "prefill", "decode" or "verify"
     hidden: int
@@ -22,7 +22,7 @@ class Case:
     key_dim: int = 0
     value_dim: int = 0
 
-    # Inkling and static
+    # Inkling, static and sparse MLA
     heads: int = 0
     kv_heads: int = 0
     dim: int = 0
@@ -32,6 +32,7 @@ class Case:
     past: int = 0  # cached tokens in each sequence
     kv_dtype: str = "bf16"
     slots: int = 0  # of a static cache
+    top_k: int = 0
 
     @property
     def sequences(self) -> int:

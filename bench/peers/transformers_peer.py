@@ -16,7 +16,7 @@ from peers.timing import Calls
 def configurations(run: Run, case: Case) -> Iterator[tuple[str, Calls]]:
     # transformers hands its work to FLA if it can import it, even on the CPU, where that fails.
     sys.modules["fla"] = None  # type: ignore[assignment]
-    if case.kind in ("inkling", "static"):
+    if case.kind in ("inkling", "sparse_mla", "static"):
         peer = importlib.import_module(f"peers.transformers_{case.kind}")
         yield from peer.configurations(run, case)
         return

@@ -14,9 +14,12 @@ add_executable(attnkit_cli
   bench/op_workload.cpp
   bench/report.cpp
   bench/sparse_data.cpp
+  bench/sparse_layer_workload.cpp
   bench/sparse_workload.cpp
   bench/static_workload.cpp
   check.cpp
+  check_sparse.cpp
+  check_table.cpp
   feed.cpp
   feed_static.cpp
   info.cpp

@@ -3,15 +3,14 @@
 // pages the final state too.
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <filesystem>
-#include <iomanip>
 #include <iostream>
 
+#include "cli/check_sparse.hpp"
+#include "cli/check_table.hpp"
 #include "cli/commands.hpp"
 #include "cli/feed.hpp"
 #include "cli/feed_static.hpp"
-#include "core/elements.hpp"
 #include "core/fail.hpp"
 #include "io/json.hpp"
 
@@ -22,12 +21,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kCaseFile = "case.json";
 constexpr std::array<const char*, 3> kResults = {"output", "conv_state", "recurrent_state"};
-
-struct Schedule {
-  const char* name;
-  std::vector<std::int64_t> chunks;
-  std::int64_t page_size;  // if the layer has pages
-};
 
 struct Tally {
   int passed = 0;
@@ -72,24 +65,6 @@ double error_limit(const Json& description, DType dtype) {
   return own_error && own_error.number() > 1e-6 ? 1e-4 : 1e-5;
 }
 
-// Relative L2; NaN if either side has one.
-double relative_error(Context& context, const char* name, const Tensor& actual,
-                      const Tensor& expected) {
-  require(expected.shape() == actual.shape() && is_floating(expected.dtype()), "tensor '", name,
-          "' must be floating-point of shape ", actual.shape(), ", got ", expected.dtype(), " ",
-          expected.shape());
-  std::vector<double> values(actual.numel());
-  context.copy(Tensor(values.data(), DType::kF64, actual.shape()), actual);
-  double error = 0;
-  double norm = 0;
-  for (std::int64_t i = 0; i < actual.numel(); ++i) {
-    const double wanted = load_element(expected.data(), expected.dtype(), i);
-    error += (values[i] - wanted) * (values[i] - wanted);
-    norm += wanted * wanted;
-  }
-  return error == 0 ? 0 : std::sqrt(error / norm);
-}
-
 // Slot 0 of the convolution pools side by side, which is how a case holds them.
 Buffer joined_conv_state(Context& context, const Layer& layer, const Cache& cache) {
   std::vector<Tensor> parts;
@@ -105,19 +80,6 @@ Buffer joined_conv_state(Context& context, const Layer& layer, const Cache& cach
     first += part.size(1);
   }
   return joined;
-}
-
-template <class Cells>
-void print_row(const std::string& device, const std::string& dtype, const std::string& schedule,
-               const Cells& errors, const std::string& limit, const char* verdict) {
-  std::cout << std::left << "  " << std::setw(11) << device << std::setw(7) << dtype
-            << std::setw(25) << schedule;
-  for (const auto& error : errors) std::cout << std::setw(17) << error;
-  std::cout << std::setw(9) << limit << verdict << "\n" << std::flush;
-}
-
-std::string scientific(double value) {
-  return concat(std::scientific, std::setprecision(1), value);
 }
 
 bool check_schedule(Context& context, const Layer& layer, const Tensor& input,
@@ -173,7 +135,7 @@ bool check_steps(Context& context, const Checkpoint& checkpoint, const Layer& la
       print_row(
           to_string(context.device()), to_string(layer.dtype()),
           concat(style == CacheStyle::kSmartMask ? "ring " : "shift ", form.length, form.name),
-          std::array{scientific(error)}, scientific(limit), error <= limit ? "ok" : "FAILED");
+          {scientific(error)}, scientific(limit), error <= limit ? "ok" : "FAILED");
     }
   }
   return passed;
@@ -196,8 +158,10 @@ void check_case(const fs::path& folder, std::vector<Context>& contexts,
   require(input.size(0) > 0, io_path, ": tensor 'input' has no tokens");
   std::cout << folder.string() << ": layer " << info.index << " (" << info.kind << "), "
             << input.size(0) << " tokens\n";
-  print_row("device", "dtype", "calls",
-            std::span(kResults).first(info.paging ? 1 : kResults.size()), "limit", "result");
+  std::vector<std::string> columns(kResults.begin(), kResults.end());
+  if (info.paging) columns.resize(1);
+  print_row("device", "dtype", "calls", info.sparsity ? sparse_columns() : columns, "limit",
+            "result");
 
   // The odd lengths fall below the convolution's width and on both sides of a 64-token chunk.
   const std::vector<std::int64_t> odd = {37, 1, 2, 67, 3, 17};
@@ -211,6 +175,10 @@ void check_case(const fs::path& folder, std::vector<Context>& contexts,
     for (const DType dtype : dtypes) {
       const Layer layer = Layer::load(context, checkpoint, info.index, {.dtype = dtype});
       const double limit = error_limit(description, dtype);
+      if (info.sparsity) {
+        passed = check_sparse(context, layer, io, io_path, schedules, limit) && passed;
+        continue;
+      }
       for (const Schedule& schedule : schedules) {
         passed = check_schedule(context, layer, input, io, schedule, limit) && passed;
       }

@@ -28,6 +28,7 @@ struct RunOptions {
   std::optional<DType> kv_dtype;
   std::optional<CacheStyle> cache_style;  // runs fixed-shape steps
   bool use_topk = false;
+  bool unquantised_index = false;
   int tensor_ranks = 1;
   int prefill_ranks = 1;
   int decode_ranks = 1;

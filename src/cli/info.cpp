@@ -15,8 +15,11 @@ std::string in_binary_units(std::int64_t bytes) {
                 kib < kKiB ? " KiB" : " MiB");
 }
 
-std::string per_token(std::int64_t bytes) {
-  return bytes > 0 ? " plus " + in_binary_units(bytes) + " per token" : "";
+std::string cache_size(std::int64_t fixed_bytes, const char* unit, std::int64_t token_bytes) {
+  std::string fixed = in_binary_units(fixed_bytes) + unit;
+  if (token_bytes == 0) return fixed;
+  return concat(fixed_bytes > 0 ? fixed + " plus " : "", in_binary_units(token_bytes),
+                " per token");
 }
 
 void print_devices() {
@@ -36,8 +39,8 @@ void print_layers(const std::string& model, const std::vector<LayerInfo>& layers
     std::cout << std::right << std::setw(5) << layer.index << "  " << layer.kind << ": ";
     if (layer.supported) {
       std::cout << "hidden size " << layer.hidden_size << ", " << layer.description << "; cache "
-                << in_binary_units(layer.cache_bytes_per_sequence)
-                << per_token(layer.cache_bytes_per_token) << "\n";
+                << cache_size(layer.cache_bytes_per_sequence, "", layer.cache_bytes_per_token)
+                << "\n";
       ++supported;
       cache_bytes += layer.cache_bytes_per_sequence;
       token_bytes += layer.cache_bytes_per_token;
@@ -47,8 +50,8 @@ void print_layers(const std::string& model, const std::vector<LayerInfo>& layers
   }
   std::cout << supported << " of " << layers.size() << " layers are supported.";
   if (supported > 0) {
-    std::cout << " Their caches take " << in_binary_units(cache_bytes) << " per sequence"
-              << per_token(token_bytes) << " (bf16 activations, fp32 state).";
+    std::cout << " Their caches take " << cache_size(cache_bytes, " per sequence", token_bytes)
+              << " (bf16 activations, fp32 state).";
   }
   std::cout << "\n";
 }

@@ -49,8 +49,9 @@ DType parse_activations(const std::string& name) {
 }
 
 DType parse_cache_type(const std::string& name) {
+  if (name == "fp8_ds_mla") return DType::kU8;
   require(name == "f8" || name == "bf16" || name == "f16" || name == "f32",
-          "expected f8, bf16, f16 or f32, got '", name, "'");
+          "expected f8, bf16, f16 or f32, or fp8_ds_mla, got '", name, "'");
   return parse_dtype(name);
 }
 
@@ -108,11 +109,14 @@ void describe_run(CLI::App& run, RunOptions& options) {
               "Tokens in a page of a KV cache; default: 64");
   add_parsed(run, "--kv-dtype", options.kv_dtype, parse_cache_type,
              "The type of cached keys and values; default: --dtype")
-      ->type_name("f8|bf16|f16|f32");
+      ->type_name("f8|fp8_ds_mla|bf16|f16|f32");
   add_parsed(run, "--cache-style", options.cache_style, parse_cache_style,
              "Run a static layer in fixed-shape steps on such a cache; default: a paged cache")
       ->type_name("shift_pointer|smart_mask");
-  run.add_flag("--use-topk", options.use_topk, "For sparse MLA, which is not supported yet");
+  run.add_flag("--use-topk", options.use_topk,
+               "Sparse MLA: attend to the input file's `topk_indices`");
+  run.add_flag("--unquantised-index", options.unquantised_index,
+               "Sparse MLA: score with keys and queries of --dtype; default: FP8");
   add_integer(run, "--tp", options.tensor_ranks, 1, "Tensor-parallel ranks; only 1 so far");
   add_integer(run, "--pcp", options.prefill_ranks, 1, "Prefill context ranks; only 1 so far");
   add_integer(run, "--dcp", options.decode_ranks, 1, "Decode context ranks; only 1 so far");

@@ -42,7 +42,7 @@ std::set<fs::path> files_of(const Checkpoint& checkpoint, const fs::path& folder
   TensorSource& source = *detail::CheckpointState::of(checkpoint).source;
   for (const std::string& name : source.names()) {
     // Without an index, an earlier run's output beside the shards is taken for one of them.
-    if (name != kOutputName) files.insert(source.file_of(name));
+    if (name != kOutputName && name != kListsName) files.insert(source.file_of(name));
   }
   return files;
 }
@@ -68,6 +68,19 @@ void warn_if_not_finite(const Tensor& output, DType dtype) {
             << (bad - values.begin()) / output.size(1)
             << "; the input or the weights hold NaN or infinity, or values too large for " << dtype
             << "\n";
+}
+
+void check_sparse_options(const RunOptions& options, const LayerInfo& info) {
+  const auto refuse = [&](bool given, const char* option) {
+    require(!given || info.sparsity, option, " does not apply to layer ", info.index, " (",
+            info.kind, "); it is for sparse MLA layers");
+  };
+  refuse(options.use_topk, "--use-topk");
+  refuse(options.unquantised_index, "--unquantised-index");
+  refuse(options.kv_dtype == DType::kU8, "--kv-dtype fp8_ds_mla");
+  require(!info.sparsity || info.sparsity->owns_indexer || options.use_topk, "layer ", info.index,
+          " has no indexer and shares an earlier layer's selection; put that layer's ", kListsName,
+          " in the input file and give --use-topk");
 }
 
 Buffer run_steps(Context& context, const Checkpoint& checkpoint, const Layer& layer,
@@ -100,12 +113,12 @@ int run_layer(const RunOptions& options) {
   Context context(device, {.threads = options.compute.threads});
   const Layer layer = Layer::load(context, checkpoint, options.layer, {.dtype = dtype});
   const LayerInfo& info = layer.info();
-  require(!options.use_topk, "--use-topk does not apply to layer ", info.index, " (", info.kind,
-          "); it is for sparse MLA layers");
+  check_sparse_options(options, info);
   const Tensor input = read_input(input_file, options.input, info);
   require(!options.kv_dtype || info.paging, "--kv-dtype does not apply to layer ", info.index, " (",
           info.kind, "), which caches no keys and values");
-  CacheOptions cache_options{.kv_dtype = options.kv_dtype};
+  CacheOptions cache_options{.kv_dtype = options.kv_dtype,
+                             .quantise_index = !options.unquantised_index};
   if (options.page_size > 0) cache_options.page_size = options.page_size;
   if (options.page_size > 0 && !info.paging) {
     std::cerr << "attnkit: note: --page-size does not apply to layer " << info.index << " ("
@@ -114,13 +127,19 @@ int run_layer(const RunOptions& options) {
 
   const std::vector chunks =
       options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks;
-  const Buffer output = options.cache_style
-                            ? run_steps(context, checkpoint, layer, input, options)
-                            : feed(context, layer, input, chunks, cache_options).output;
-  write_safetensors(options.output, {{kOutputName, output.tensor()}});
-  warn_if_not_finite(output.tensor(), dtype);
+  const Buffer given =
+      options.use_topk ? read_lists(input_file, options.input, info, input.size(0)) : Buffer();
+  const FedSequence fed =
+      options.cache_style
+          ? FedSequence{run_steps(context, checkpoint, layer, input, options), Cache()}
+          : feed(context, layer, input, chunks, cache_options, {given.tensor(), options.use_topk});
+  std::map<std::string, Tensor> results = {{kOutputName, fed.output.tensor()}};
+  if (info.sparsity) results[kListsName] = fed.lists.tensor();
+  write_safetensors(options.output, results);
+  warn_if_not_finite(fed.output.tensor(), dtype);
   std::cout << "layer " << info.index << " (" << info.kind << ") on " << device << " in " << dtype
-            << ": wrote output " << input.shape() << " to " << options.output << "\n";
+            << ": wrote output " << input.shape() << (info.sparsity ? " and topk_indices" : "")
+            << " to " << options.output << "\n";
   return 0;
 }
 

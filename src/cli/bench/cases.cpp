@@ -131,6 +131,44 @@ void add_sparse_cases(std::vector<BenchCase>& cases) {
   add("mla-decode-b1-h128", 128, 1, 1, k32K).suits_cpu = true;
 }
 
+void add_sparse_layer_cases(std::vector<BenchCase>& cases) {
+  const auto add = [&](const std::string& name, int sequences, int length) -> BenchCase& {
+    return cases.emplace_back(BenchCase{.name = "mla-layer-" + name,
+                                        .scope = Scope::kLayer,
+                                        .phase = length == 1 ? Phase::kDecode : Phase::kPrefill,
+                                        .lengths = std::vector(sequences, length),
+                                        .past = length == 1 ? 4096 : 0,
+                                        .mla = kDeepSeekV32});
+  };
+  add("512", 1, 512).suits_cpu = true;
+  add("2k", 1, 2048);  // the longest that attends densely
+  add("8k", 1, 8192);
+  add("decode-b1", 1, 1).suits_cpu = true;
+  add("decode-b32", 32, 1);
+}
+
+// A row that selects every key counts as dense attention, and any other as absorbed.
+Work sparse_layer_work(const BenchCase& c, std::int64_t weights) {
+  const SparseMlaSizes& s = *c.mla;
+  std::int64_t products = 0;
+  for (std::int64_t keys = c.past + 1; keys <= c.past + c.lengths.front(); ++keys) {
+    const std::int64_t scoring = keys * s.index_heads * s.index_dim / 2;  // FP8 is twice as fast
+    products += keys <= s.top_k ? keys * s.heads * (s.plain + s.rotary + s.value_dim)
+                                : s.top_k * s.heads * (2 * s.latent + s.rotary) + scoring;
+  }
+  return {static_cast<double>((2 * c.tokens() * s.hidden + weights) * kActivationBytes +
+                              c.state_bytes()),
+          static_cast<double>(2 * (c.sequences() * products + weights * c.tokens()))};
+}
+
+std::int64_t sparse_layer_cache_bytes(const BenchCase& c) {
+  const SparseMlaSizes& s = *c.mla;
+  const std::int64_t context = c.past + c.lengths.front();
+  const std::int64_t attended = std::min(context, c.lengths.front() * s.top_k);
+  return c.sequences() *
+         (context * (s.index_dim + 4) + attended * (s.latent + s.rotary) * kActivationBytes);
+}
+
 Work sparse_work(const BenchCase& c) {
   constexpr std::int64_t kRow = SparseOp::kLatent + SparseOp::kRotary;
   const auto [selects, heads] = *c.sparse;
@@ -198,6 +236,7 @@ std::int64_t BenchCase::pages_per_sequence() const {
 
 std::int64_t BenchCase::state_bytes() const {
   if (sparse) return sparse_cache_bytes(*this);
+  if (mla) return sparse_layer_cache_bytes(*this);
   if (llama) return (past + tokens()) * llama->kv_heads * 2 * llama->dim * kActivationBytes;
   if (inkling) {
     const std::int64_t seen = std::min(past, inkling->window().value_or(past + 1) - 1);
@@ -214,6 +253,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
   add_inkling_cases(cases);
   add_static_cases(cases);
   add_sparse_cases(cases);
+  add_sparse_layer_cases(cases);
   std::set<std::string> selected;
   std::istringstream parts(std::string(filter) + (filter.ends_with(',') ? "" : ","));
   for (std::string part; std::getline(parts, part, ',');) {
@@ -235,6 +275,7 @@ Work compulsory_work(const BenchCase& bench_case, std::int64_t weights) {
   const BenchCase& c = bench_case;
   if (c.inkling) return attention_work(c, weights);
   if (c.sparse) return sparse_work(c);
+  if (c.mla) return sparse_layer_work(c, weights);
   if (c.llama) return static_work(c, weights);
   const DeltaSizes& s = c.sizes;
   const std::int64_t values = s.values();

@@ -8,6 +8,7 @@
 
 #include "layers/delta_mixer.hpp"
 #include "layers/inkling_config.hpp"
+#include "layers/sparse_mla_config.hpp"
 #include "layers/static_config.hpp"
 
 namespace attnkit::cli {
@@ -51,6 +52,8 @@ struct BenchCase {
   std::int64_t slots = 0;
   /// Or in place of `inkling`. A `kv_dtype` of uint8 is a cache with scales.
   std::optional<SparseOp> sparse;
+  /// Or a whole layer of that kind.
+  std::optional<SparseMlaSizes> mla;
 
   std::int64_t sequences() const { return std::ssize(lengths); }
   std::int64_t tokens() const;
@@ -58,6 +61,7 @@ struct BenchCase {
   int slots_per_sequence() const { return phase == Phase::kVerify ? lengths.front() : 1; }
   std::int64_t hidden() const {
     if (llama) return llama->hidden;
+    if (mla) return mla->hidden;
     return inkling ? inkling->hidden : sizes.hidden;
   }
   std::int64_t pages_per_sequence() const;

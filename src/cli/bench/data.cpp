@@ -91,7 +91,7 @@ Batches::Batches(Context& context, const BenchCase& bench_case, std::int64_t cop
   std::vector<std::int32_t> slots(copies * sequences * columns);
   std::iota(slots.begin(), slots.end(), 0);
   slots_ = upload_ints(context, slots, {copies, sequences, columns});
-  if (bench_case.inkling || bench_case.sparse) {
+  if (bench_case.inkling || bench_case.sparse || bench_case.mla) {
     const auto context_length = static_cast<std::int32_t>(max_context_);
     context_lengths_ = upload_ints(context, std::vector(sequences, context_length), {sequences});
     const std::int64_t run = bench_case.pages_per_sequence();

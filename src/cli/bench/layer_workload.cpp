@@ -31,13 +31,6 @@ const Checkpoint& checkpoint_of(const BenchCase& bench_case) {
   return gdn;
 }
 
-std::int64_t count_weights(const Checkpoint& checkpoint) {
-  std::int64_t count = 0;
-  for (const std::string& name : checkpoint.tensor_names())
-    count += checkpoint.tensor(name).numel();
-  return count;
-}
-
 class LayerWorkload final : public Workload {
  public:
   LayerWorkload(Context& context, const BenchCase& c, std::int64_t copies)
@@ -104,14 +97,25 @@ class LayerWorkload final : public Workload {
 
 }  // namespace
 
+std::int64_t count_weights(const Checkpoint& checkpoint) {
+  std::int64_t count = 0;
+  for (const std::string& name : checkpoint.tensor_names())
+    count += checkpoint.tensor(name).numel();
+  return count;
+}
+
+std::int64_t layer_copies(const BenchCase& bench_case, const Checkpoint& checkpoint,
+                          std::int64_t rotation_bytes) {
+  const std::int64_t bytes =
+      count_weights(checkpoint) * static_cast<std::int64_t>(size_of(DType::kBF16)) +
+      bench_case.state_bytes();
+  return bench_case.phase == Phase::kPrefill ? 1 : ceil_div(rotation_bytes, bytes);
+}
+
 std::unique_ptr<Workload> make_layer_workload(Context& context, const BenchCase& bench_case,
                                               std::int64_t rotation_bytes) {
-  const std::int64_t bytes =
-      count_weights(checkpoint_of(bench_case)) * static_cast<std::int64_t>(size_of(DType::kBF16)) +
-      bench_case.state_bytes();
-  const bool rotates = bench_case.phase != Phase::kPrefill;
-  return std::make_unique<LayerWorkload>(context, bench_case,
-                                         rotates ? ceil_div(rotation_bytes, bytes) : 1);
+  return std::make_unique<LayerWorkload>(
+      context, bench_case, layer_copies(bench_case, checkpoint_of(bench_case), rotation_bytes));
 }
 
 }  // namespace attnkit::cli

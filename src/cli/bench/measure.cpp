@@ -61,7 +61,8 @@ double worst_error(const std::vector<Check>& checks) {
 BenchResult measure(Context& context, const Machine& machine, const BenchCase& bench_case) {
   auto make_op = bench_case.inkling ? make_attention_workload : make_op_workload;
   if (bench_case.sparse) make_op = make_sparse_workload;
-  const auto make_layer = bench_case.llama ? make_static_workload : make_layer_workload;
+  auto make_layer = bench_case.llama ? make_static_workload : make_layer_workload;
+  if (bench_case.mla) make_layer = make_sparse_layer_workload;
   const auto make = bench_case.scope == Scope::kLayer ? make_layer : make_op;
   const std::unique_ptr<Workload> workload = make(context, bench_case, machine.rotation_bytes);
   BenchResult result{.bench_case = bench_case, .floor_us = machine.floor_us(workload->work())};

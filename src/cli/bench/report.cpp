@@ -48,6 +48,11 @@ Json work_json(const BenchCase& c) {
                      {"local", s.local},
                      {"past", c.past},
                      {"kv_dtype", to_string(c.kv_dtype)}});
+  } else if (c.mla) {
+    work.update(Json{{"kind", "sparse_mla"},
+                     {"heads", c.mla->heads},
+                     {"top_k", c.mla->top_k},
+                     {"past", c.past}});
   } else if (c.sparse) {
     work.update(Json{{"kind", c.sparse->selects ? "select" : "sparse_attention"},
                      {"heads", c.sparse->heads},

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "attnkit/checkpoint.hpp"
 #include "attnkit/context.hpp"
 #include "cli/bench/cases.hpp"
 
@@ -40,7 +41,14 @@ std::unique_ptr<Workload> make_sparse_workload(Context& context, const BenchCase
                                                std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_layer_workload(Context& context, const BenchCase& bench_case,
                                               std::int64_t rotation_bytes);
+std::unique_ptr<Workload> make_sparse_layer_workload(Context& context, const BenchCase& bench_case,
+                                                     std::int64_t rotation_bytes);
 std::unique_ptr<Workload> make_static_workload(Context& context, const BenchCase& bench_case,
                                                std::int64_t rotation_bytes);
+
+std::int64_t count_weights(const Checkpoint& checkpoint);
+/// How many copies of a layer and its state a case rotates through.
+std::int64_t layer_copies(const BenchCase& bench_case, const Checkpoint& checkpoint,
+                          std::int64_t rotation_bytes);
 
 }  // namespace attnkit::cli
