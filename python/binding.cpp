@@ -122,6 +122,13 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("dtype", [](const Layer& self) { return to_string(self.dtype()); })
       .def_prop_ro("device", [](const Layer& self) { return to_string(self.device()); })
       .def_prop_ro("paged", [](const Layer& self) { return self.info().paging.has_value(); })
+      .def_prop_ro(
+          "top_k",
+          [](const Layer& self) { return self.info().sparsity.value_or(Sparsity{}).top_k; })
+      .def_prop_ro("owns_indexer",
+                   [](const Layer& self) {
+                     return self.info().sparsity.value_or(Sparsity{0, false}).owns_indexer;
+                   })
       .def_prop_ro("conv_width", [](const Layer& self) {
         return self.info().paging.value_or(Paging{}).conv_width;
       });
@@ -129,9 +136,11 @@ void bind_layer(nb::module_& module) {
 
 void make_pool(SequencePool* self, Context& context, const Layer& layer, std::int64_t sequences,
                std::int64_t tokens, std::optional<std::int64_t> page_size,
-               const std::optional<std::string>& kv_dtype, float k_scale, float v_scale) {
+               const std::optional<std::string>& kv_dtype, float k_scale, float v_scale,
+               std::optional<float> q_scale, bool quantise_index) {
   const nb::gil_scoped_release released;
-  CacheOptions cache{.k_scale = k_scale, .v_scale = v_scale};
+  CacheOptions cache{
+      .k_scale = k_scale, .v_scale = v_scale, .q_scale = q_scale, .quantise_index = quantise_index};
   cache.page_size = page_size.value_or(cache.page_size);
   if (kv_dtype) cache.kv_dtype = parse_dtype(*kv_dtype);
   new (self)
@@ -148,19 +157,31 @@ void bind_pool(nb::module_& module) {
   using Plan = SequencePool::Plan;
   nb::class_<Plan>(module, "Plan").def_prop_ro("table", &Plan::table);
 
+  nb::class_<Selection>(module, "Selection")
+      .def(
+          "__init__",
+          [](Selection* self, const std::optional<Tensor>& indices, bool reuse, bool force_sparse) {
+            new (self) Selection{indices.value_or(Tensor()), reuse, force_sparse};
+          },
+          nb::arg().none(), nb::arg(), nb::arg());
+
   nb::class_<SequencePool>(module, "Pool")
       .def("__init__", make_pool, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none(), nb::arg(), nb::arg())
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def_prop_ro("lengths", &SequencePool::lengths)
       .def_prop_ro("names", pool_names)
       .def_prop_ro("bytes", [](const SequencePool& self) { return self.cache_spec().bytes(); })
       .def("workspace_bytes", &SequencePool::workspace_bytes)
+      .def("memory",
+           [](const SequencePool& self, std::string_view name) { return self.cache().pool(name); })
       .def("reset", &SequencePool::reset, WithoutGil())
       .def("read", &SequencePool::read, WithoutGil())
       .def(
           "forward",
           [](SequencePool& self, Context& context, const Sizes& lengths, const Tensor& input,
-             const Tensor& output) { self.forward(context, lengths, input, output); },
+             const Tensor& output, const Selection& selection) {
+            self.forward(context, lengths, input, output, selection);
+          },
           WithoutGil())
       .def("plan", [](const SequencePool& self, const Sizes& lengths,
                       bool for_graph) { return self.plan(lengths, for_graph); })
@@ -169,10 +190,10 @@ void bind_pool(nb::module_& module) {
       .def(
           "run",
           [](SequencePool& self, Context& context, const Plan& plan, std::uintptr_t table,
-             const Tensor& input, const Tensor& output, bool commit) {
+             const Tensor& input, const Tensor& output, const Selection& selection, bool commit) {
             const Tensor copy(to_pointer(table), DType::kI32, plan.table().shape(),
                               context.device());
-            self.run(context, plan, copy, input, output);
+            self.run(context, plan, copy, input, output, selection);
             if (commit) self.commit(plan);
           },
           WithoutGil());

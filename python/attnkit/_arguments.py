@@ -10,6 +10,7 @@ INT32_MAX = 2**31 - 1
 _FLOAT32_LEAST = float(np.finfo(np.float32).tiny)
 _FLOAT32_MOST = float(np.finfo(np.float32).max)
 _FP8 = "float8_e4m3fn"
+BLOCK_SCALED = "uint8"
 
 # From the library's names to those that NumPy and torch share.
 FLOAT_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
@@ -31,6 +32,12 @@ def positive(name: str, value: object) -> float:
     return float(value)
 
 
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def _type_name(dtype: Any) -> str:
     if isinstance(dtype, type):
         dtype = np.dtype(dtype)
@@ -39,12 +46,16 @@ def _type_name(dtype: Any) -> str:
 
 
 def cache_type_name(name: str, dtype: Any) -> str:
-    """As `float_name`, and FP8 too."""
+    """As `float_name`, and FP8 too. The library calls the format fp8_ds_mla by its type."""
     text = _type_name(dtype)
+    if text == "fp8_ds_mla":
+        return BLOCK_SCALED
     if text in ("f8", "fp8", _FP8):
         return _FP8
     if text not in FLOAT_NAMES.values():
-        raise ValueError(f"{name} must be {_FP8}, bfloat16, float16 or float32, got {text}")
+        raise ValueError(
+            f"{name} must be {_FP8}, bfloat16, float16 or float32, or fp8_ds_mla, got {text}"
+        )
     return text
 
 

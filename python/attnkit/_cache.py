@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnkit import _core
-from attnkit._arguments import INT32_MAX, cache_type_name, integer, length_list, positive
+from attnkit._arguments import (
+    BLOCK_SCALED,
+    INT32_MAX,
+    boolean,
+    cache_type_name,
+    integer,
+    length_list,
+    positive,
+)
 from attnkit._devices import context_on, host_view
 
 _INT32_BYTES = 4
@@ -34,6 +42,8 @@ class Cache:
         page_size: int | None,
         kv_dtype: object,
         scales: tuple[float, float],
+        q_scale: float | None = None,
+        quantise_index: bool = True,
     ) -> None:
         self._sequences = integer("sequences", sequences, 1, INT32_MAX)
         self._tokens = integer("tokens", tokens, 1, 2**63 - 1)
@@ -43,6 +53,15 @@ class Cache:
                 f"page_size, kv_dtype, k_scale and v_scale do not apply to a {layer.kind} layer, "
                 "which caches no keys and values"
             )
+        type_name = None if kv_dtype is None else cache_type_name("kv_dtype", kv_dtype)
+        quantise_index = boolean("quantise_index", quantise_index)
+        if not layer.top_k and (
+            q_scale is not None or not quantise_index or type_name == BLOCK_SCALED
+        ):
+            raise ValueError(
+                f"q_scale, quantise_index and fp8_ds_mla are for sparse MLA, "
+                f"not a {layer.kind} layer"
+            )
         self._layer = layer
         context = context_on(layer.device)
         self._pool = _core.Pool(
@@ -51,8 +70,10 @@ class Cache:
             self._sequences,
             self._tokens,
             None if page_size is None else integer("page_size", page_size, 1, INT32_MAX),
-            None if kv_dtype is None else cache_type_name("kv_dtype", kv_dtype),
+            type_name,
             *self._scales,
+            None if q_scale is None else positive("q_scale", q_scale),
+            quantise_index,
         )
         self._lock = threading.Lock()
         self._recent_workspace: tuple[object, int] = (None, 0)
@@ -106,7 +127,9 @@ class Cache:
         "conv" is [width - 1, channels]: the latest inputs of the convolution, oldest first, with
         the channels of q (not in Inkling), then k, then v. KDA and GDN have "recurrent",
         [value_heads, value_dim, key_dim]. Inkling has "keys" and "values", [tokens, kv_heads, dim]:
-        those that later tokens will see. A static layer has only these two.
+        those that later tokens will see. A static layer has only these two. Sparse MLA has
+        "latent", [tokens, kv_lora_rank + qk_rope_head_dim], and if it owns an indexer "index",
+        [tokens, index_head_dim].
         """
         index = self._index(sequence)
         context = context_on(self._layer.device)
@@ -121,6 +144,9 @@ class Cache:
         if "kv" in state:
             keys, values = np.split(state.pop("kv"), 2, axis=2)
             state |= {"keys": keys * self._scales[0], "values": values * self._scales[1]}
+        if "latent" in state:
+            state = {name: rows[:, 0] for name, rows in state.items()}
+            state["latent"] *= self._scales[0]
         if self._layer.paged and "conv" in state:
             state["conv"] = self._joined_history(state["conv"])
         return state

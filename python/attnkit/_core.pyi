@@ -44,7 +44,14 @@ class Layer:
     @property
     def paged(self) -> bool: ...
     @property
+    def top_k(self) -> int: ...
+    @property
+    def owns_indexer(self) -> bool: ...
+    @property
     def conv_width(self) -> int: ...
+
+class Selection:
+    def __init__(self, indices: Tensor | None, reuse: bool, force_sparse: bool, /) -> None: ...
 
 class Plan:
     @property
@@ -61,6 +68,8 @@ class Pool:
         kv_dtype: str | None,
         k_scale: float,
         v_scale: float,
+        q_scale: float | None,
+        quantise_index: bool,
         /,
     ) -> None: ...
     @property
@@ -70,15 +79,30 @@ class Pool:
     @property
     def bytes(self) -> int: ...
     def workspace_bytes(self, context: Context, tokens: int, /) -> int: ...
+    def memory(self, name: str, /) -> Tensor: ...
     def reset(self, context: Context, sequence: int, /) -> None: ...
     def read(self, context: Context, name: str, sequence: int, /) -> Buffer: ...
     def forward(
-        self, context: Context, lengths: Sequence[int], x: Tensor, y: Tensor, /
+        self,
+        context: Context,
+        lengths: Sequence[int],
+        x: Tensor,
+        y: Tensor,
+        selection: Selection,
+        /,
     ) -> None: ...
     def plan(self, lengths: Sequence[int], for_graph: bool, /) -> Plan: ...
     def commit(self, plan: Plan, /) -> None: ...
     def run(
-        self, context: Context, plan: Plan, table: int, x: Tensor, y: Tensor, commit: bool, /
+        self,
+        context: Context,
+        plan: Plan,
+        table: int,
+        x: Tensor,
+        y: Tensor,
+        selection: Selection,
+        commit: bool,
+        /,
     ) -> None: ...
 
 class Checkpoint:

@@ -14,6 +14,7 @@ from attnkit import _core, _host
 from attnkit._arguments import FLOAT_NAMES, INT32_MAX, float_name, integer, lengths_of
 from attnkit._cache import Cache
 from attnkit._devices import context_on, device_name
+from attnkit._selection import checked_selection
 
 if TYPE_CHECKING:
     import torch
@@ -62,7 +63,7 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        """One of "kda" (Kimi Delta Attention), "gdn" (Gated DeltaNet), "inkling" and "static"."""
+        """One of "kda", "gdn", "inkling", "sparse_mla" and "static"."""
         return self._native.kind
 
     @property
@@ -80,6 +81,16 @@ class Layer:
         """Where the layer runs: "cuda:N", "cpu" or "reference"."""
         return self._native.device
 
+    @property
+    def top_k(self) -> int | None:
+        """The most keys that a token of a sparse MLA layer attends to; None for other layers."""
+        return self._native.top_k or None
+
+    @property
+    def owns_indexer(self) -> bool:
+        """Whether it selects keys itself. Other sparse MLA layers take an earlier one's lists."""
+        return self._native.owns_indexer
+
     def new_cache(
         self,
         *,
@@ -89,6 +100,8 @@ class Layer:
         kv_dtype: DTypeLike | torch.dtype | None = None,
         k_scale: float = 1.0,
         v_scale: float = 1.0,
+        q_scale: float | None = None,
+        quantise_index: bool = True,
     ) -> Cache:
         """Empty state for `sequences` sequences of at most `tokens` tokens each.
 
@@ -97,22 +110,51 @@ class Layer:
         Args:
             page_size: tokens in a page; by default 64.
             kv_dtype: the layer's type by default, or "float8_e4m3fn", or a 16-bit type under a
-                float32 layer.
-            k_scale, v_scale: an FP8 cache holds value / scale, saturated to 448.
+                float32 layer. Sparse MLA also takes "fp8_ds_mla".
+            k_scale, v_scale: an FP8 cache holds value / scale, saturated to 448. Sparse MLA has
+                only the first.
+            q_scale: with such a cache, makes sparse MLA round its queries to FP8 too.
+            quantise_index: if false, sparse MLA's indexer works in the layer's type, not in FP8.
         """
-        return Cache(self._native, sequences, tokens, page_size, kv_dtype, (k_scale, v_scale))
+        scales = (k_scale, v_scale)
+        return Cache(
+            self._native, sequences, tokens, page_size, kv_dtype, scales, q_scale, quantise_index
+        )
 
     @overload
     def __call__(
-        self, x: NDArray[Any], cache: Cache, lengths: Iterable[SupportsIndex] | None = None
+        self,
+        x: NDArray[Any],
+        cache: Cache,
+        lengths: Iterable[SupportsIndex] | None = None,
+        *,
+        indices: NDArray[np.int32] | None = None,
+        reuse: bool = False,
+        force_sparse: bool = False,
     ) -> NDArray[Any]: ...
 
     @overload
     def __call__(
-        self, x: torch.Tensor, cache: Cache, lengths: Iterable[SupportsIndex] | None = None
+        self,
+        x: torch.Tensor,
+        cache: Cache,
+        lengths: Iterable[SupportsIndex] | None = None,
+        *,
+        indices: torch.Tensor | None = None,
+        reuse: bool = False,
+        force_sparse: bool = False,
     ) -> torch.Tensor: ...
 
-    def __call__(self, x: Any, cache: Cache, lengths: Iterable[SupportsIndex] | None = None) -> Any:
+    def __call__(
+        self,
+        x: Any,
+        cache: Cache,
+        lengths: Iterable[SupportsIndex] | None = None,
+        *,
+        indices: Any = None,
+        reuse: bool = False,
+        force_sparse: bool = False,
+    ) -> Any:
         """Continues the cache's sequences, and returns an output row for each row of `x`.
 
         Args:
@@ -121,18 +163,25 @@ class Layer:
             cache: from this layer's `new_cache`; updated in place.
             lengths: how many rows each sequence gets, 0 included. A cache of one sequence does
                 not need it.
+            indices: for sparse MLA, contiguous int32 [tokens or more, top_k] of the kind and device
+                of `x`: the positions that each token attends to, and -1 in unused entries. A layer
+                that owns an indexer writes them, and can do without. Any other reads them.
+            reuse: makes a layer that owns an indexer read `indices`, and leave its indexer alone.
+            force_sparse: a prefill within `top_k` may otherwise attend to all earlier tokens,
+                without reading `indices`.
 
         Raises:
             ValueError: for bad input. The cache is then unchanged.
         """
         self._check(x, cache)
         new = lengths_of(lengths, cache._sequences, x.shape[0])
+        selection = checked_selection(self._native, x, indices, reuse, force_sparse)
         with cache._lock:
             if isinstance(x, np.ndarray):
-                return _host.forward_numpy(cache, new, x)
+                return _host.forward_numpy(cache, new, x, selection)
             from attnkit import _torch
 
-            return _torch.forward(cache, new, x)
+            return _torch.forward(cache, new, x, selection)
 
     def __repr__(self) -> str:
         return (

@@ -7,11 +7,14 @@ import torch
 from attnkit import _core, _host
 from attnkit._cache import Cache, DeviceTable
 from attnkit._devices import context_on, current_stream
+from attnkit._selection import Selection
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
 
 
-def forward(cache: Cache, lengths: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+def forward(
+    cache: Cache, lengths: tuple[int, ...], x: torch.Tensor, selection: Selection
+) -> torch.Tensor:
     if x.layout != torch.strided or x.is_meta:
         raise ValueError(f"x must be a dense tensor with data, got {x.layout} on {x.device}")
     if x.shape[0] == 0:
@@ -27,6 +30,9 @@ def forward(cache: Cache, lengths: tuple[int, ...], x: torch.Tensor) -> torch.Te
     y = rows.new_empty(rows.shape)
     x_view = _core.Tensor(rows.data_ptr(), dtype, rows.shape, rows.stride(), device)
     y_view = _core.Tensor(y.data_ptr(), dtype, y.shape, device)
+    given = selection.lists
+    if given is not None:
+        selection = selection._replace(lists=given.to(device))
 
     if on_gpu:
         context = context_on(device)
@@ -38,11 +44,14 @@ def forward(cache: Cache, lengths: tuple[int, ...], x: torch.Tensor) -> torch.Te
         size = cache._workspace_bytes(context, y.shape[0])
         workspace = y.new_empty(size, dtype=torch.uint8)
         context.use_workspace(workspace.data_ptr(), size)
-        cache._pool.run(context, plan, table.address, x_view, y_view, not captured)
+        native = selection.native(selection.address, device)
+        cache._pool.run(context, plan, table.address, x_view, y_view, native, not captured)
         if captured:
             cache._captured_lengths.add(lengths)
     else:
-        _host.forward(cache, lengths, x_view, y_view)
+        _host.forward(cache, lengths, x_view, y_view, selection)
+    if selection.written and selection.lists is not given:
+        given.copy_(selection.lists)
     return y if rows is x else y.to(x.device, x.dtype)
 
 
