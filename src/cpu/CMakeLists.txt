@@ -24,6 +24,9 @@ target_sources(attnkit PRIVATE
   norm.cpp
   packed_weights.cpp
   rotate.cpp
+  sparse_attention.cpp
+  sparse_prepare.cpp
+  sparse_select.cpp
   target.cpp
   threads.cpp)
 target_link_libraries(attnkit PRIVATE attnkit_highway OpenMP::OpenMP_CXX)

@@ -3,13 +3,14 @@
 // A sequence with few new tokens would give too few tasks, so its keys are cut into parts, which a
 // second pass merges. The sequence alone decides the cuts, and the tiles change no bit.
 #include "cpu/dispatch.hpp"
-#include "cpu/kernels.hpp"
+#include "cpu/sparse_kernels.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention.cpp"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
 #include "cpu/attention_policies-inl.hpp"
+#include "cpu/dense_attention-inl.hpp"  // here, so that the loop is compiled once for both
 
 HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
@@ -238,6 +239,11 @@ namespace attnkit::cpu {
 void paged_attention(const Machine& machine, Step& step, const PagedAttentionCall& call) {
   step.log.ran("cpu_attention");
   ATTNKIT_FOR_TARGET(machine.target, run_attention)(machine.threads, step, call);
+}
+
+void dense_attention(const Machine& machine, Step& step, const DenseAttentionCall& call) {
+  step.log.ran("cpu_dense_attention");
+  ATTNKIT_FOR_TARGET(machine.target, run_dense_attention)(machine.threads, step, call);
 }
 
 }  // namespace attnkit::cpu

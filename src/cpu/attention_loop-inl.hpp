@@ -45,6 +45,7 @@ struct TileShape {
   int tokens;  // at most
   int group;   // query heads per KV head
   int dim;
+  int value_dim = dim;  // may differ only if no tile is `whole`
 
   static int max_tokens(int group) { return std::max(1, kMaxTileRows / group); }
   int rows() const { return tokens * group; }
@@ -91,6 +92,7 @@ class AttentionLoop {
  public:
   AttentionLoop(Arena& arena, TileShape shape)
       : dim_(shape.dim),
+        value_dim_(shape.value_dim),
         padded_(round_up(shape.dim, kLanes)),
         queries_(skewed_matrix(arena, shape.rows(), padded_)),
         logits_(arena, shape.rows(), kBlockKeys),
@@ -154,10 +156,10 @@ class AttentionLoop {
     return {origin, any};
   }
 
-  // Up to `channels` of each of these columns' rows, from `first` on.
+  // That many `channels` of each of these columns' rows, from `first` on.
   RowList list(const std::array<const void*, kBlockKeys>& rows, KeyRange columns, int first,
                int channels) const {
-    return {&rows[columns.begin], columns.size(), first, std::min(channels, dim_ - first), dtype_};
+    return {&rows[columns.begin], columns.size(), first, channels, dtype_};
   }
 
   // Calls `body(first row, rows, columns)` for each run of tokens with equal `columns_of(seen)`.
@@ -173,7 +175,7 @@ class AttentionLoop {
   void score_staged(const BlockRows& block, KeyRange all_columns) {
     const KeyRange staged = all_columns.whole_vectors();
     for (int first = 0; first < dim_; first += kPanelChannels) {
-      const RowList keys = list(block.keys, staged, first, kPanelChannels);
+      const RowList keys = list(block.keys, staged, first, std::min(kPanelChannels, dim_ - first));
       transpose_rows(keys, corner(panel_, 0, staged.begin));
       for_each_run(std::mem_fn(&KeyRange::whole_vectors), [&](int row, int rows, KeyRange columns) {
         multiply({corner(logits_, row, columns.begin), corner(queries_, row, first),
@@ -199,8 +201,9 @@ class AttentionLoop {
   }
 
   void add_values_staged(const BlockRows& block, KeyRange staged, const Matrix& sums) {
-    for (int first = 0; first < dim_; first += kPanelChannels) {
-      const RowList values = list(block.values, staged, first, kPanelChannels);
+    for (int first = 0; first < value_dim_; first += kPanelChannels) {
+      const RowList values =
+          list(block.values, staged, first, std::min(kPanelChannels, value_dim_ - first));
       widen_rows(values, corner(panel_, staged.begin, 0));
       for_each_run(std::identity(), [&](int row, int rows, KeyRange columns) {
         multiply({corner(sums, row, first), corner(logits_, row, columns.begin),
@@ -218,6 +221,7 @@ class AttentionLoop {
   }
 
   int dim_;
+  int value_dim_;
   int padded_;
   Matrix queries_;
   Matrix logits_;

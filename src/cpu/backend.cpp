@@ -1,13 +1,14 @@
 #include "core/backend.hpp"
 
-#include "cpu/kernels.hpp"
+#include "core/sparse_backend.hpp"
 #include "cpu/packed_weights.hpp"
+#include "cpu/sparse_kernels.hpp"
 
 namespace attnkit {
 namespace cpu {
 namespace {
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public Backend, public SparseBackend {
  public:
   explicit CpuBackend(const Machine& machine) : machine_(machine) {}
 
@@ -23,6 +24,14 @@ class CpuBackend final : public Backend {
     return pack_weights(*this, machine_.threads, blocks, activations);
   }
 
+  std::unique_ptr<PackedMatrix> pack_heads(std::span<const Tensor> heads,
+                                           DType activations) override {
+    return std::make_unique<PackedHeads>(*this, machine_.threads, heads, activations);
+  }
+
+  void head_linear(Step& step, const HeadLinearCall& call) override {
+    cpu::head_linear(machine_, step, call);
+  }
   void linear(Step& step, const LinearCall& call) override { cpu::linear(machine_, step, call); }
   void causal_conv(Step& step, const ConvCall& call) override {
     cpu::causal_conv(machine_, step, call);
@@ -45,6 +54,31 @@ class CpuBackend final : public Backend {
   void rotate(Step& step, const RotateCall& call) override { cpu::rotate(machine_, step, call); }
   void masked_attention(Step& step, const MaskedAttentionCall& call) override {
     cpu::masked_attention(machine_, step, call);
+  }
+
+  SparseBackend& sparse() override { return *this; }
+  void mla_prepare_keys(Step& step, const MlaKeysCall& call) override {
+    cpu::mla_prepare_keys(machine_, step, call);
+  }
+  void mla_prepare_queries(Step& step, const MlaQueriesCall& call) override {
+    cpu::mla_prepare_queries(machine_, step, call);
+  }
+  void index_scores(Step& step, const IndexScoresCall& call) override {
+    cpu::index_scores(machine_, step, call);
+  }
+  void top_k(Step& step, const TopKCall& call) override { cpu::top_k(machine_, step, call); }
+  void select(Step& step, const SelectCall& call) override { cpu::select(machine_, step, call); }
+  void sparse_attention(Step& step, const SparseAttentionCall& call) override {
+    cpu::sparse_attention(machine_, step, call);
+  }
+  void merge_attention(Step& step, const MergeCall& call) override {
+    cpu::merge_attention(machine_, step, call);
+  }
+  void gather_latent(Step& step, const GatherLatentCall& call) override {
+    cpu::gather_latent(machine_, step, call);
+  }
+  void dense_attention(Step& step, const DenseAttentionCall& call) override {
+    cpu::dense_attention(machine_, step, call);
   }
 
  private:

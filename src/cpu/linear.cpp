@@ -4,8 +4,8 @@
 // of rows: it holds a block of weights in cache while tiles of rows pass by. Every output is the
 // sum, in order, of its blocks' sums, so its bits do not depend on the number of rows.
 #include "cpu/dispatch.hpp"
-#include "cpu/kernels.hpp"
 #include "cpu/packed_weights.hpp"
+#include "cpu/sparse_kernels.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/linear.cpp"
@@ -147,11 +147,14 @@ Tile<PlainProduct<float>> widen(const Tile<Product>& tile, float* copy) {
 template <class Product>
 class Projection {
  public:
+  /// The call's outputs are those of the weights from `first_output` on, which starts a group.
   Projection(const Threads& threads, Arena& arena, const LinearCall& call,
-             const PackedWeights& weights)
+             const PackedWeights& weights, std::int64_t first_output = 0)
       : threads_(threads),
         call_(call),
         weights_(weights),
+        first_output_(first_output),
+        outputs_(call.output.size(1)),
         blocks_(ceil_div<std::int64_t>(weights.inputs(), kBlockInputs)),
         slab_rows_(static_cast<int>(std::min<std::int64_t>(call.input.size(0), kSlabRows))),
         staged_(arena.take_array<Input>(blocks_ * slab_rows_ * kBlockInputs)),
@@ -159,7 +162,7 @@ class Projection {
 
   void run() const {
     const std::int64_t all_rows = call_.input.size(0);
-    const std::int64_t groups = weights_.groups();
+    const std::int64_t groups = ceil_div<std::int64_t>(outputs_, kGroupOutputs);
     for (std::int64_t slab = 0; slab < all_rows; slab += kSlabRows) {
       const auto rows = static_cast<int>(std::min<std::int64_t>(kSlabRows, all_rows - slab));
       threads_.parallel_for(rows, kGrainStagedRows, [&](std::int64_t row, int /*thread*/) {
@@ -233,7 +236,7 @@ class Projection {
                      const Scratch& scratch) const {
     constexpr int kStepBytes = sizeof(Weight) * kStepInputs * kPanelOutputs;
     const Matrix& sums = scratch.sums;
-    const auto* weights = reinterpret_cast<const Weight*>(weights_.panel(output));
+    const auto* weights = reinterpret_cast<const Weight*>(weights_.panel(first_output_ + output));
     const auto panel_stride = static_cast<std::int64_t>(weights_.panel_bytes() / sizeof(Weight));
     const int ahead_step_bytes = ceil_div(kStepBytes, ceil_div(rows, kTileRows));
     for (std::int64_t block = 0; block < blocks_; ++block, weights += kBlockWeights) {
@@ -254,8 +257,7 @@ class Projection {
       }
       multiply_block(tile, rows);
     }
-    const auto count =
-        static_cast<int>(std::min<std::int64_t>(kGroupOutputs, weights_.outputs() - output));
+    const auto count = static_cast<int>(std::min<std::int64_t>(kGroupOutputs, outputs_ - output));
     if (call_.bias.defined()) add_bias(sums, rows, output, count);
     for (int row = 0; row < rows; ++row) {
       store_row(sums[row], count, tensor_row(call_.output, slab + first + row) + output);
@@ -265,30 +267,68 @@ class Projection {
   const Threads& threads_;
   const LinearCall& call_;
   const PackedWeights& weights_;
+  std::int64_t first_output_;
+  std::int64_t outputs_;
   std::int64_t blocks_;
   int slab_rows_;
   Input* staged_;
   ThreadArenas arenas_;
 };
 
-void run_linear(const Threads& threads, Step& step, const LinearCall& call,
-                const PackedWeights& weights, bool pairs) {
-  const Arena::Scope scope(step.arena);
-  const auto run = [&]<class Product>(Product /*tag*/) {
-    const Projection<Product> projection(threads, step.arena, call, weights);
-    if (!step.planning) projection.run();
-  };
+// Calls `body` with a value of the product's type.
+template <class Body>
+void visit_product(const PackedWeights& weights, bool pairs, const Body& body) {
   if (pairs) {
-    run(PairProduct());
+    body(PairProduct());
     return;
   }
   if (weights.dtype() == DType::kBF16) {
-    run(WidenedProduct());
+    body(WidenedProduct());
   } else if (weights.dtype() == DType::kF16) {
-    run(PlainProduct<F16>());
+    body(PlainProduct<F16>());
   } else {
-    run(PlainProduct<float>());
+    body(PlainProduct<float>());
   }
+}
+
+void run_linear(const Threads& threads, Step& step, const LinearCall& call,
+                const PackedWeights& weights, bool pairs) {
+  const Arena::Scope scope(step.arena);
+  visit_product(weights, pairs, [&]<class Product>(Product /*tag*/) {
+    const Projection<Product> projection(threads, step.arena, call, weights);
+    if (!step.planning) projection.run();
+  });
+}
+
+// A task is a whole projection on one thread: one head, for a band of rows.
+void run_head_linear(const Threads& threads, Step& step, const HeadLinearCall& call,
+                     const PackedHeads& weights, bool pairs) {
+  const Arena::Scope scope(step.arena);
+  const Threads alone(1);
+  const std::int64_t rows = call.input.size(0);
+  const auto bands = ceil_div<std::int64_t>(rows, kBandRows);
+  const auto part = [&](std::int64_t task) {
+    const std::int64_t first = task % bands * kBandRows;
+    const auto band = [&](const Tensor& tensor) {
+      return tensor.select(1, task / bands)
+          .slice(0, first, std::min<std::int64_t>(kBandRows, rows - first));
+    };
+    return LinearCall{.input = band(call.input), .output = band(call.output)};
+  };
+  visit_product(weights.stacked(), pairs, [&]<class Product>(Product /*tag*/) {
+    const ThreadArenas arenas(step.arena, threads, [&](Arena& piece) {
+      Projection<Product>(alone, piece, part(0), weights.stacked());
+    });
+    if (step.planning) return;
+    const std::int64_t grain =
+        ceil_div(kGrainProducts, weights.inputs() * weights.outputs() * rows);
+    threads.parallel_for(weights.heads() * bands, grain, [&](std::int64_t task, int thread) {
+      Arena arena = arenas.of(thread);
+      Projection<Product>(alone, arena, part(task), weights.stacked(),
+                          weights.first_output(task / bands))
+          .run();
+    });
+  });
 }
 
 }  // namespace
@@ -297,14 +337,30 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace attnkit::cpu {
+namespace {
+
+bool multiplies_pairs(const Machine& machine, const Tensor& input, const PackedWeights& weights) {
+  return machine.target == Target::kAvx512Bf16 && input.dtype() == DType::kBF16 &&
+         weights.dtype() == DType::kBF16;
+}
+
+}  // namespace
 
 void linear(const Machine& machine, Step& step, const LinearCall& call) {
   const auto* weights = dynamic_cast<const PackedWeights*>(call.weight);
   require(weights != nullptr, "linear: the weights were packed for another device than the cpu");
-  const bool pairs = machine.target == Target::kAvx512Bf16 && call.input.dtype() == DType::kBF16 &&
-                     weights->dtype() == DType::kBF16;
+  const bool pairs = multiplies_pairs(machine, call.input, *weights);
   step.log.ran(pairs ? "cpu_linear_bf16" : "cpu_linear");
   ATTNKIT_FOR_TARGET(machine.target, run_linear)(machine.threads, step, call, *weights, pairs);
+}
+
+void head_linear(const Machine& machine, Step& step, const HeadLinearCall& call) {
+  const auto* weights = dynamic_cast<const PackedHeads*>(call.weight);
+  require(weights != nullptr && weights->heads() == call.input.size(1),
+          "head_linear: the weights were not packed for ", call.input.size(1), " heads on the cpu");
+  const bool pairs = multiplies_pairs(machine, call.input, weights->stacked());
+  step.log.ran(pairs ? "cpu_head_linear_bf16" : "cpu_head_linear");
+  ATTNKIT_FOR_TARGET(machine.target, run_head_linear)(machine.threads, step, call, *weights, pairs);
 }
 
 }  // namespace attnkit::cpu

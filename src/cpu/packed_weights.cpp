@@ -135,4 +135,19 @@ std::unique_ptr<PackedWeights> pack_weights(Backend& backend, const Threads& thr
   return packed;
 }
 
+PackedHeads::PackedHeads(Backend& backend, const Threads& threads, std::span<const Tensor> heads,
+                         DType activations)
+    : PackedMatrix(heads.front().size(0), heads.front().size(1)) {
+  std::vector<double> zeros(inputs());
+  const Tensor padding(zeros.data(), heads.front().dtype(), {first_output(1) - outputs(), inputs()},
+                       {0, 1}, {});
+  std::vector<Tensor> blocks;
+  for (const Tensor& head : heads) {
+    require(head.shape() == heads.front().shape(), "pack: heads must have one shape, got ",
+            heads.front().shape(), " and ", head.shape());
+    blocks.insert(blocks.end(), {head, padding});
+  }
+  stacked_ = pack_weights(backend, threads, blocks, activations);
+}
+
 }  // namespace attnkit::cpu

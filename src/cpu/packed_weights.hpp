@@ -41,4 +41,21 @@ class PackedWeights final : public PackedMatrix {
 std::unique_ptr<PackedWeights> pack_weights(Backend& backend, const Threads& threads,
                                             std::span<const Tensor> blocks, DType activations);
 
+/// The weights of several heads as one projection's, where each head starts a group of outputs.
+class PackedHeads final : public PackedMatrix {
+ public:
+  PackedHeads(Backend& backend, const Threads& threads, std::span<const Tensor> heads,
+              DType activations);
+
+  const PackedWeights& stacked() const { return *stacked_; }
+  std::int64_t heads() const { return stacked_->outputs() / first_output(1); }
+  std::int64_t first_output(std::int64_t head) const {
+    constexpr std::int64_t kGroup = PackedWeights::kGroupOutputs;
+    return head * ceil_div(outputs(), kGroup) * kGroup;
+  }
+
+ private:
+  std::unique_ptr<PackedWeights> stacked_;
+};
+
 }  // namespace attnkit::cpu

@@ -34,9 +34,10 @@ inline double dot(const Vector& a, const Vector& b) {
   return dot(a.data(), b.data(), std::ssize(a));
 }
 
-inline Vector joined(Vector first, const Vector& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
+inline Vector joined(const Vector& first, const Vector& second) {
+  Vector both(first.size() + second.size());
+  std::ranges::copy(second, std::ranges::copy(first, both.begin()).out);
+  return both;
 }
 
 /// Turns logits into probabilities, and returns their log-sum-exp.

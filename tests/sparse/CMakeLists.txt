@@ -1,5 +1,6 @@
 attnkit_add_test(attnkit_sparse_tests
   attention_test.cpp
+  bad_arguments_test.cpp
   compare.cpp
   dense_test.cpp
   prepare_test.cpp

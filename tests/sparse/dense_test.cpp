@@ -60,12 +60,11 @@ struct DenseCase {
   double logit_deviation = 2;
 };
 
-// Keys and values are parts of one projection, as in the layer.
-Tensor run_dense(Rig& rig, const DenseCase& c) {
+// Keys and values are parts of one projection, as in the layer. Their first two axes are still one.
+ops::DenseAttentionArgs stage_dense(Rig& rig, const DenseCase& c) {
   const BatchShape& shape = c.setting.batch;
   const int rows = shape.rows();
-  const Dims contexts{std::ssize(shape.sequences), shape.longest_context()};
-  const std::int64_t tokens = contexts[0] * contexts[1];
+  const std::int64_t tokens = std::ssize(shape.sequences) * shape.longest_context();
   const Tensor q = rig.activations("q", c.dtype, {rows, c.heads, c.dim + c.rotary});
   const Tensor expanded = rig.allocate("expanded", c.dtype, {tokens, c.heads, c.dim + c.value_dim});
   const Tensor key_rotary = rig.allocate("key_rotary", c.dtype, {tokens, c.rotary});
@@ -73,21 +72,50 @@ Tensor run_dense(Rig& rig, const DenseCase& c) {
   filler.fill(expanded);
   filler.fill(key_rotary);
   const Tensor output = rig.allocate("output", c.dtype, {rows, c.heads, c.value_dim});
-  ops::DenseAttentionArgs a{q.slice(2, 0, c.dim),
-                            q.slice(2, c.dim, c.rotary),
-                            expanded.slice(2, 0, c.dim),
-                            key_rotary,
-                            expanded.slice(2, c.dim, c.value_dim),
-                            static_cast<float>(c.logit_deviation / std::sqrt(c.dim + c.rotary)),
-                            output};
-  Batch batch = rig.batch;
-  rig.run(&batch, {&a.q, &a.q_rotary, &a.keys, &a.key_rotary, &a.values, &a.output}, {output}, [&] {
-    for (Tensor* tensor : {&a.keys, &a.key_rotary, &a.values}) {
-      *tensor = tensor->unflatten(0, contexts);
-    }
-    return operation([&](Step& step) { ops::dense_attention(step, batch, a); });
-  });
-  return output;
+  return {q.slice(2, 0, c.dim),
+          q.slice(2, c.dim, c.rotary),
+          expanded.slice(2, 0, c.dim),
+          key_rotary,
+          expanded.slice(2, c.dim, c.value_dim),
+          static_cast<float>(c.logit_deviation / std::sqrt(c.dim + c.rotary)),
+          output};
+}
+
+void run_staged_dense(Rig& rig, ops::DenseAttentionArgs a, Batch batch) {
+  const std::int64_t count = batch.context_lengths.size(0);
+  const Dims contexts{count, a.keys.size(0) / count};
+  rig.run(&batch, {&a.q, &a.q_rotary, &a.keys, &a.key_rotary, &a.values, &a.output}, {a.output},
+          [&] {
+            for (Tensor* tensor : {&a.keys, &a.key_rotary, &a.values}) {
+              *tensor = tensor->unflatten(0, contexts);
+            }
+            return operation([&](Step& step) { ops::dense_attention(step, batch, a); });
+          });
+}
+
+Tensor run_dense(Rig& rig, const DenseCase& c) {
+  const ops::DenseAttentionArgs args = stage_dense(rig, c);
+  run_staged_dense(rig, args, rig.batch);
+  return args.output;
+}
+
+// On the CPU a sequence has the same bits alone and after another, which moves its tiles.
+void test_dense_invariance(Rig& rig, const DenseCase& c) {
+  ops::DenseAttentionArgs args = stage_dense(rig, c);
+  run_staged_dense(rig, args, rig.batch);
+  const int first = c.setting.batch.sequences[0].length;
+  const Tokens last = c.setting.batch.sequences[1];
+  const int bound = c.setting.batch.longest_context();
+  for (Tensor* rows : {&args.q, &args.q_rotary, &args.output}) {
+    *rows = rows->slice(0, first, last.length);
+  }
+  for (Tensor* rows : {&args.keys, &args.key_rotary, &args.values}) {
+    *rows = rows->slice(0, bound, bound);
+  }
+  const Array in_batch(args.output);
+  args.output = rig.allocate("alone", c.dtype, args.output.shape());
+  run_staged_dense(rig, args, stage_batch(rig.staging, {.sequences = {last}, .capacity = bound}));
+  expect_close("output", args.output, in_batch.tensor(), rig.on_gpu() ? error_limit(c.dtype) : 0);
 }
 
 struct HeadLinearCase {
@@ -151,6 +179,9 @@ bool register_all() {
        {"FlawedBatch", flawed},
        {"ManyBlocks", {.batch = {{{300, 0}, {140, 20}}}, .gpu_only = true}, 32},
        {"Released", {.batch = {{{2048, 0}}}, .gpu_only = true}, 2}});
+  register_cases<DenseCase>(
+      "DenseAttention", test_dense_invariance,
+      {{"H11AloneAndInABatch", {{{{190, 0}, {150, 30}}}}, 2, 48, 40, 16, kF32}});
 
   const auto rows = [](int count, Layout layout = Layout::kPlain, Twin twin = Twin::kNone) {
     return Setting{{{{count, 0}}}, 64, layout, twin};

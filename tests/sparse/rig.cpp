@@ -6,6 +6,7 @@
 
 #include "core/context_state.hpp"
 #include "core/elements.hpp"
+#include "cpu/instruction_sets.hpp"
 
 namespace attnkit::test {
 namespace {
@@ -14,6 +15,7 @@ constexpr std::int64_t kFarRowBytes = 1 << 25;
 constexpr int kFarFirstPage = 3'300'000 / 64;
 constexpr std::int64_t kFarPageBytes = 64 * 656;
 constexpr double kCodeDeviation = 64;
+constexpr const char* kBaseline = "cpu_baseline";
 
 std::int64_t element_bytes(DType dtype) { return static_cast<std::int64_t>(size_of(dtype)); }
 
@@ -35,21 +37,26 @@ class CaseTest : public testing::Test {
   void SetUp() override { skip_if_absent(target_); }
 
   void TestBody() override {
-    Context& context = context_of(target_);
-    const std::vector<std::byte> first = results(context, false);
+    const std::vector<std::byte> first = results(0, false);
     if (setting_.twin == Twin::kNone || HasFailure()) return;
-    std::optional<Context> other;
-    if (setting_.twin == Twin::kThreads && target_.kind == DeviceKind::kCpu) {
-      other.emplace(context.device(), ContextOptions{.threads = 7, .portable = target_.portable});
+    const bool varies = setting_.twin == Twin::kThreads && target_.kind == DeviceKind::kCpu;
+    for (const int threads : varies ? std::vector{1, 7} : std::vector{0}) {
+      const std::vector<std::byte> again = results(threads, true);
+      EXPECT_TRUE(first == again) << "the twin differs from byte "
+                                  << std::ranges::mismatch(first, again).in1 - first.begin()
+                                  << " of " << first.size() << "; threads: " << threads;
     }
-    const std::vector<std::byte> second = results(other ? *other : context, true);
-    EXPECT_TRUE(first == second) << "the second run differs from byte "
-                                 << std::ranges::mismatch(first, second).in1 - first.begin()
-                                 << " of " << first.size();
   }
 
  private:
-  std::vector<std::byte> results(Context& context, bool is_twin) const {
+  std::vector<std::byte> results(int threads, bool is_twin) const {
+    std::optional<Context> own;
+    if (target_.kind == DeviceKind::kCpu) {
+      const bool baseline = target_.name == kBaseline;
+      own = context_on(baseline ? cpu::Target::kBaseline : cpu::best_target(target_.portable),
+                       threads);
+    }
+    Context& context = own ? *own : context_of(target_);
     Rig rig(context, setting_, is_twin);
     body_(rig);
     if (HasFailure()) ADD_FAILURE() << describe_kernels(context);
@@ -298,8 +305,12 @@ void Rig::run(Batch* moved, const std::vector<Tensor*>& tensors, const std::vect
 
 void register_case(const char* suite, const std::string& name, const Setting& setting,
                    const std::function<void(Rig&)>& body) {
-  for (const Target& target : all_targets()) {
-    if (target.kind == DeviceKind::kCpu) continue;  // it has no kernels for these yet
+  std::vector<Target> targets = all_targets();
+  // The two slow targets take only the cases with odd layouts, and those without a batch.
+  const bool on_slow_targets = setting.layout != Layout::kPlain || setting.batch.sequences.empty();
+  if (on_slow_targets) targets.push_back({kBaseline, DeviceKind::kCpu});
+  for (const Target& target : targets) {
+    if (target.kind == DeviceKind::kReference && !on_slow_targets) continue;
     if (setting.gpu_only && target.kind != DeviceKind::kCuda) continue;
     testing::RegisterTest(suite, (name + "/" + target.name).c_str(), nullptr, nullptr, __FILE__,
                           __LINE__, [=] { return new CaseTest(target, setting, body); });

@@ -36,7 +36,7 @@ enum class Twin : std::uint8_t {
   kNone,
   kFar,      // H3: rows 2^25 bytes apart, and pools in use from slot 3,299,968 on
   kZeroed,   // H5: pools start as zeros
-  kThreads,  // on 7 threads; on a GPU it is a plain repeat
+  kThreads,  // on 1 and on 7 threads; on a GPU it is a plain repeat
 };
 
 struct Setting {
