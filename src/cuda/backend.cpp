@@ -68,6 +68,17 @@ class CudaBackend final : public Backend {
     return upload_matrix(index_, blocks, activations, setup_stream_.get());
   }
 
+  std::unique_ptr<PackedMatrix> pack_heads(std::span<const Tensor> heads,
+                                           DType activations) override {
+    const DeviceGuard guard(index_);
+    return upload_matrix(index_, heads, activations, setup_stream_.get(), std::ssize(heads));
+  }
+
+  void head_linear(Step& step, const HeadLinearCall& call) override {
+    const DeviceGuard guard(index_);
+    projector_.run(step, call);
+  }
+
   void linear(Step& step, const LinearCall& call) override {
     const DeviceGuard guard(index_);
     projector_.run(step, call);

@@ -10,6 +10,7 @@
 #include "core/elements.hpp"
 #include "core/fail.hpp"
 #include "cuda/choice.hpp"
+#include "cuda/latent/kernels.hpp"
 #include "cuda/refusals.hpp"
 #include "cuda/skinny_linear.hpp"
 
@@ -36,8 +37,9 @@ void set_attribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t 
 class DeviceMatrix final : public PackedMatrix {
  public:
   DeviceMatrix(std::shared_ptr<void> memory, const Tensor& weights)
-      : PackedMatrix(weights.size(0), weights.size(1)), buffer_(std::move(memory), weights) {}
+      : PackedMatrix(weights.size(1), weights.size(2)), buffer_(std::move(memory), weights) {}
 
+  /// [heads, outputs, inputs].
   const Tensor& weights() const { return buffer_.tensor(); }
 
  private:
@@ -61,22 +63,31 @@ void upload(const Tensor& to, const Tensor& from, cudaStream_t stream) {
 }
 
 // cuBLASLt takes neither rows that overlap nor strides past 32 bits.
-bool has_usable_stride(const Tensor& matrix) {
-  return matrix.stride(0) >= matrix.size(1) && matrix.stride(0) <= INT_MAX;
+bool has_usable_stride(const Tensor& rows) {
+  return rows.stride(0) >= rows.size(2) && rows.stride(0) <= INT_MAX;
 }
 
-// What every row's address is a multiple of, as far as any kernel cares.
-std::uint32_t row_alignment(const Tensor& matrix) {
-  constexpr std::uintptr_t kVectorBytes = 16;
-  const std::uintptr_t step = matrix.size(0) > 1 ? matrix.stride(0) * size_of(matrix.dtype()) : 0;
-  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(matrix.data()) | step | kVectorBytes;
-  return static_cast<std::uint32_t>(bits & -bits);
+// `input` and `output` are [tokens, heads, dim].
+const Tensor& weights_for(const Step& step, const char* operation, const PackedMatrix* packed,
+                          const Tensor& input, const Tensor& output) {
+  const auto* matrix = dynamic_cast<const DeviceMatrix*>(packed);
+  require(matrix != nullptr && matrix->weights().device() == step.backend.device(), operation,
+          ": the weights were not packed for ", step.backend.device());
+  const Tensor& weights = matrix->weights();
+  require(weights.size(0) == input.size(1), operation, ": the weights were not packed for ",
+          input.size(1), " heads, but for ", weights.size(0));
+  require(input.dtype() == weights.dtype() && output.dtype() == weights.dtype(), operation,
+          ": input and output must have type ", weights.dtype(), ", got ", input.dtype(), " and ",
+          output.dtype());
+  return weights;
 }
+
+Tensor as_one_head(const Tensor& rows) { return rows.unflatten(1, {1, rows.size(1)}); }
 
 }  // namespace
 
 std::unique_ptr<PackedMatrix> upload_matrix(int index, std::span<const Tensor> blocks, DType dtype,
-                                            cudaStream_t stream) {
+                                            cudaStream_t stream, std::int64_t heads) {
   require(is_floating(dtype) && dtype != DType::kF64,
           "a GPU takes activations of type bf16, f16 or f32, got ", dtype);
   const std::int64_t inputs = blocks.front().size(1);
@@ -89,7 +100,7 @@ std::unique_ptr<PackedMatrix> upload_matrix(int index, std::span<const Tensor> b
     upload(weights.slice(0, row, block.size(0)), block, stream);
     row += block.size(0);
   }
-  return std::make_unique<DeviceMatrix>(memory, weights);
+  return std::make_unique<DeviceMatrix>(memory, weights.unflatten(0, {heads, outputs / heads}));
 }
 
 // The workspace sizes are those that cuBLAS recommends.
@@ -112,20 +123,38 @@ Projector::Product Projector::make_product(cublasLtEpilogue_t epilogue) {
   return product;
 }
 
-Projector::Layout Projector::make_layout(DType dtype, std::int64_t rows, std::int64_t columns,
-                                         std::int64_t row_stride) {
-  const cudaDataType type16 = dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_16F;
-  cublasLtMatrixLayout_t layout = nullptr;
-  check(cublasLtMatrixLayoutCreate(&layout, dtype == DType::kF32 ? CUDA_R_32F : type16, columns,
-                                   rows, row_stride),
+// The alignment is what every row's address is a multiple of, as far as any kernel cares.
+Projector::Spacing Projector::Spacing::of(const Tensor& rows) {
+  constexpr std::uintptr_t kVectorBytes = 16;
+  const auto stride = [&](int axis) { return rows.size(axis) > 1 ? rows.stride(axis) : 0; };
+  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(rows.data()) |
+                              (stride(0) | stride(1)) * size_of(rows.dtype()) | kVectorBytes;
+  return {stride(0), stride(1), static_cast<std::uint32_t>(bits & -bits)};
+}
+
+Projector::Layout Projector::make_layout(const Problem& problem, std::int64_t rows,
+                                         std::int64_t columns, const Spacing& spacing) {
+  const cudaDataType type16 = problem.dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_16F;
+  cublasLtMatrixLayout_t made = nullptr;
+  check(cublasLtMatrixLayoutCreate(&made, problem.dtype == DType::kF32 ? CUDA_R_32F : type16,
+                                   columns, rows, spacing.row_stride),
         "describe a matrix");
-  return Layout(layout);
+  Layout layout(made);
+  if (problem.heads == 1) return layout;
+  const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check(cublasLtMatrixLayoutSetAttribute(made, attribute, &value, sizeof(value)),
+          "describe a matrix");
+  };
+  set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(problem.heads));
+  set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, spacing.head_stride);
+  return layout;
 }
 
 Projector::Plan Projector::make_plan(const Problem& problem) const {
-  Plan plan{make_layout(problem.dtype, problem.outputs, problem.inputs, problem.inputs),
-            make_layout(problem.dtype, problem.tokens, problem.inputs, problem.input_stride),
-            make_layout(problem.dtype, problem.tokens, problem.outputs, problem.output_stride)};
+  const Spacing weights{problem.inputs, problem.outputs * problem.inputs, 0};
+  Plan plan{make_layout(problem, problem.outputs, problem.inputs, weights),
+            make_layout(problem, problem.tokens, problem.inputs, problem.input),
+            make_layout(problem, problem.tokens, problem.outputs, problem.output)};
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "describe a search");
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -136,9 +165,9 @@ Projector::Plan Projector::make_plan(const Problem& problem) const {
   // The other schemes round partial sums to the output's type.
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
          std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.input_alignment);
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.output_alignment);
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.output_alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.input.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.output.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.output.alignment);
 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
@@ -149,7 +178,8 @@ Projector::Plan Projector::make_plan(const Problem& problem) const {
   if (found == 0) {
     fail(ErrorKind::kUnsupported, "linear: cuBLASLt has no kernel for ", problem.tokens, " ",
          problem.dtype, " rows of ", problem.inputs, " inputs and ", problem.outputs,
-         " outputs, with row strides ", problem.input_stride, " and ", problem.output_stride);
+         " outputs, with row strides ", problem.input.row_stride, " and ",
+         problem.output.row_stride);
   }
   plan.algorithm = best.algo;
   return plan;
@@ -162,21 +192,35 @@ const Projector::Plan& Projector::plan_for(const Problem& problem) {
 }
 
 void Projector::run(Step& step, const LinearCall& call) {
-  const auto* matrix = dynamic_cast<const DeviceMatrix*>(call.weight);
-  require(matrix != nullptr && matrix->weights().device() == step.backend.device(),
-          "linear: the weights were not packed for ", step.backend.device());
-  const Tensor& weights = matrix->weights();
-  const auto& [input, weight, output, bias] = call;
-  require(input.dtype() == weights.dtype() && output.dtype() == weights.dtype(),
-          "linear: input and output must have type ", weights.dtype(), ", got ", input.dtype(),
-          " and ", output.dtype());
+  const Tensor input = as_one_head(call.input);
+  const Tensor output = as_one_head(call.output);
+  const Tensor& weights = weights_for(step, "linear", call.weight, input, output);
   const Arena::Scope scope(step.arena);
   void* workspace = step.arena.take(workspace_bytes_);
-  if (accepts(step.log, "cuda.skinny_linear", skinny_linear_declines(input, weight->outputs()))) {
-    run_skinny_linear(step, gpu_, input, weights, bias, output);
+  if (accepts(step.log, "cuda.skinny_linear",
+              skinny_linear_declines(call.input, weights.size(1)))) {
+    run_skinny_linear(step, gpu_, call.input, weights.select(0, 0), call.bias, call.output);
     return;
   }
   step.log.ran("cublaslt_linear");
+  multiply(step, input, weights, call.bias, output, workspace);
+}
+
+void Projector::run(Step& step, const HeadLinearCall& call) {
+  const auto& [input, weight, output] = call;
+  const Tensor& weights = weights_for(step, "head_linear", weight, input, output);
+  const Arena::Scope scope(step.arena);
+  void* workspace = step.arena.take(workspace_bytes_);
+  if (accepts(step.log, "cuda_skinny_heads", latent::skinny_heads_decline(input, output))) {
+    latent::launch_skinny_heads(step, gpu_, input, weights, output);
+    return;
+  }
+  step.log.ran("cublaslt_heads");
+  multiply(step, input, weights, {}, output, workspace);
+}
+
+void Projector::multiply(Step& step, const Tensor& input, const Tensor& weights, const Tensor& bias,
+                         const Tensor& output, void* workspace) {
   if (!step.has_data) return;
 
   const bool biased = bias.defined();
@@ -185,10 +229,13 @@ void Projector::run(Step& step, const LinearCall& call) {
   // Chosen while planning too, so that a refusal comes before any state changes.
   const bool at_once = input.size(0) > 1 && has_usable_stride(input) && has_usable_stride(output);
   const std::int64_t tokens = at_once ? input.size(0) : 1;
-  const Plan& plan = plan_for({weights.dtype(), tokens, weight->inputs(), weight->outputs(),
-                               at_once ? input.stride(0) : weight->inputs(),
-                               at_once ? output.stride(0) : weight->outputs(), row_alignment(input),
-                               row_alignment(output), biased});
+  const auto spacing = [&](const Tensor& rows) {
+    Spacing result = Spacing::of(rows);
+    if (!at_once) result.row_stride = rows.size(2);
+    return result;
+  };
+  const Plan& plan = plan_for({weights.dtype(), tokens, weights.size(0), weights.size(2),
+                               weights.size(1), spacing(input), spacing(output), biased});
   if (step.planning) return;
 
   const float one = 1;

@@ -87,8 +87,9 @@ class Job {
     const Strip from = Strip::of(call_.index_q, dtype_, token_, head, 1, output.dim);
     for_quads(count, [&](int i) { raw_[i] = load_quad<kAccess>(from[i], first); });
     const Rows& weights = call_.index_weights;
-    const Bits weight =
-        lane() < count ? load_bits(weights.data, dtype_, token_ * weights.token_stride + head + lane()) : 0;
+    const Bits weight = lane() < count ? load_bits(weights.data, dtype_,
+                                                   token_ * weights.token_stride + head + lane())
+                                       : 0;
     find_turns();
     const Rotation<kAccess> turn(turns_, call_.rope.dim, call_.rope.index_layout, first);
     const Strip to = Strip::of(output.q, output.q.dtype, token_, head, 1, output.dim);
@@ -114,7 +115,9 @@ class Job {
   }
 
  private:
-  __device__ __forceinline__ static int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+  __device__ __forceinline__ static int lane() {
+    return static_cast<int>(threadIdx.x % kWarpLanes);
+  }
 
   __device__ __forceinline__ void find_turns() {
     const float2 frequencies = Turns::load_frequencies(call_.rope);
@@ -166,7 +169,8 @@ auto kernel_for(Access access, DType dtype) {
 
 void load_prepare_queries() {
   load(kernel_for(Access::kScalar, DType::kF32));
-  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) load(kernel_for(Access::kVector, dtype));
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16})
+    load(kernel_for(Access::kVector, dtype));
 }
 
 void launch_prepare_queries(const Step& step, const Gpu& gpu, const MlaQueriesCall& call,
