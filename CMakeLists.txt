@@ -29,6 +29,7 @@ target_compile_options(attnkit_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
 add_library(attnkit SHARED
+  src/capi/capi.cpp
   src/core/backend.cpp
   src/core/context.cpp
   src/core/devices.cpp
@@ -50,7 +51,7 @@ add_library(attnkit SHARED
   src/ops/sparse_select.cpp
   src/ops/static_ops.cpp)
 add_library(attnkit::attnkit ALIAS attnkit)
-target_include_directories(attnkit PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(attnkit PUBLIC cxx_std_20)
 target_compile_options(attnkit PRIVATE -fno-semantic-interposition)
 target_link_libraries(attnkit PRIVATE attnkit_internal ${CMAKE_DL_LIBS})
@@ -84,6 +85,7 @@ endif()
 if(ATTNKIT_PYTHON)
   add_subdirectory(python)
 endif()
+include(cmake/Install.cmake)
 if(ATTNKIT_GGML)
   include(bench/ggml.cmake)
 endif()

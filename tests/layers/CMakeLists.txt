@@ -1,4 +1,5 @@
 attnkit_add_test(attnkit_layers_tests
+  capi_test.cpp
   checkpoint_test.cpp
   config_test.cpp
   example_test.cpp
