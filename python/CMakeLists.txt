@@ -10,6 +10,9 @@ if(NOT nanobind_FOUND)
 endif()
 
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp static_binding.cpp)
+target_sources(_core PRIVATE ops/arguments.cpp ops/arrays.cpp ops/binding.cpp)
+# These run for every argument of every operation, and nanobind would optimise them for size.
+set_source_files_properties(ops/arguments.cpp ops/arrays.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(_core PRIVATE attnkit attnkit_internal)
 
 set_target_properties(_core attnkit PROPERTIES INSTALL_RPATH "$ORIGIN")

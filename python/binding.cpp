@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
+#include "ops/binding.hpp"
 #include "static_binding.hpp"
 
 namespace attnkit {
@@ -210,6 +211,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_layer(module);
   attnkit::bind_pool(module);
   attnkit::bind_static(module);
+  attnkit::bind_operations(module);
   module.def("version", attnkit::version);
   module.def("usable_devices", attnkit::usable_devices, attnkit::WithoutGil());
   module.def(

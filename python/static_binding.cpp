@@ -11,6 +11,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "attnkit/attnkit.hpp"
+#include "io/checkpoint_state.hpp"
+#include "layers/model_config.hpp"
 #include "layers/staged_step.hpp"
 
 namespace attnkit {
@@ -44,6 +46,26 @@ Result result_of(const Generation& generation) {
   return {generation.tokens, static_cast<int>(generation.reason), generation.steps};
 }
 
+std::vector<std::string> layer_prefixes(const Checkpoint& checkpoint, int index) {
+  return in_layer(index, [&] {
+    const auto blueprint = ModelConfig(config_of(checkpoint)).blueprint(index);
+    return tensor_prefixes(index, blueprint->weight_table());
+  });
+}
+
+// The file of each tensor whose name has one of the prefixes.
+nb::list files_with(const Checkpoint& checkpoint, const std::vector<std::string>& prefixes) {
+  nb::list files;
+  for (const std::string& name : checkpoint.tensor_names()) {
+    for (const std::string& prefix : prefixes) {
+      if (!name.starts_with(prefix)) continue;
+      files.append(
+          nb::bytes(detail::CheckpointState::of(checkpoint).source->file_of(name).c_str()));
+    }
+  }
+  return files;
+}
+
 void bind_checkpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_static("open",
@@ -51,6 +73,8 @@ void bind_checkpoint(nb::module_& module) {
                     return Checkpoint::open(std::string(folder.c_str(), folder.size()));
                   })
       .def_static("from_memory", &Checkpoint::from_memory)
+      .def("tensor_prefixes", layer_prefixes)
+      .def("files_with", files_with)
       .def_prop_ro("hidden_size", [](const Checkpoint& self) {
         return describe_layers(self).front().hidden_size;
       });

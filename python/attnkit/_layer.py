@@ -14,14 +14,11 @@ from attnkit import _core, _host
 from attnkit._arguments import FLOAT_NAMES, INT32_MAX, float_name, integer, lengths_of
 from attnkit._cache import Cache
 from attnkit._devices import context_on, device_name
+from attnkit._hub import find_folder
 from attnkit._selection import checked_selection
 
 if TYPE_CHECKING:
     import torch
-
-
-class MissingCheckpointError(ValueError, FileNotFoundError):
-    """Bad input like any other, and also what callers expect of a path that leads nowhere."""
 
 
 def load_layer(
@@ -30,25 +27,24 @@ def load_layer(
     *,
     device: str | torch.device | None = None,
     dtype: DTypeLike | torch.dtype = "bfloat16",
+    revision: str | None = None,
 ) -> Layer:
     """Loads one attention layer from a Hugging Face checkpoint, reading only its tensors.
 
     Args:
-        path: a folder with config.json and safetensors files.
+        path: a folder with config.json and safetensors files, or a name on the hub, from which
+            only the layer's shards are downloaded.
         index: the layer's number in the model, from 0.
         device: "cuda", "cuda:N", "cpu" or "reference"; by default the fastest present.
         dtype: what the layer computes in: "bfloat16", "float16" or "float32".
+        revision: a branch, tag or commit on the hub.
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"path must be a string or a path, got {path!r}")
     index = integer("index", index, 0, INT32_MAX)
     dtype = float_name("dtype", dtype)
-    folder = os.path.expanduser(path)
-    if not os.path.exists(folder):
-        raise MissingCheckpointError(
-            f"{folder!r} does not exist; expected a folder with config.json and safetensors files"
-        )
     context = context_on(device_name(device))
+    folder = find_folder(path, index, revision)
     return Layer(_core.Layer.load(context, os.fsencode(folder), index, dtype))
 
 

@@ -30,6 +30,11 @@ def device(request):
     return request.getfixturevalue("gpu") if request.param == "cuda" else request.param
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else request.param
+
+
 @pytest.fixture(params=["float32", "bfloat16", "float16"])
 def dtype(request):
     return request.param
