@@ -40,7 +40,8 @@ void list_largest(std::span<const float> scores, const IndexLists& lists, int ro
   };
   std::vector<int> positions(scores.size());
   std::iota(positions.begin(), positions.end(), 0);
-  std::ranges::stable_sort(positions, [&](int a, int b) { return rank(a) > rank(b); });
+  std::ranges::sort(positions,
+                    [&](int a, int b) { return rank(a) == rank(b) ? a < b : rank(a) > rank(b); });
   positions.resize(std::min<std::size_t>(positions.size(), lists.k));
   std::ranges::sort(positions);
   positions.resize(lists.k, -1);
