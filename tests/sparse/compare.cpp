@@ -22,7 +22,7 @@ std::string as_runs(const std::vector<int>& numbers) {
   for (std::size_t first = 0; first < numbers.size();) {
     if (text.size() > 80) return text + " ...";
     std::size_t last = first;
-    while (last + 1 < numbers.size() && numbers[last + 1] <= numbers[last] + 1) ++last;
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
     text += concat(" ", numbers[first]) + (last > first ? concat("-", numbers[last]) : "");
     first = last + 1;
   }

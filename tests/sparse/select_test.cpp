@@ -139,6 +139,7 @@ void test_scores(Rig& rig, const IndexCase& c) {
 // The scores that lists are held to come from a batch of decodes, so the bits of a row's scores
 // must not depend on its batch.
 void check_lists(Rig& rig, const IndexCase& c, const ops::SelectArgs& args) {
+  SCOPED_TRACE(describe_kernels(rig.context()));
   const int columns = c.setting.batch.longest_context();
   const std::vector<LiveRow> rows = sample(sound_rows(rig), kMostScores / std::max(columns, 4096));
   const auto picked = [&](const Tensor& tensor) {
