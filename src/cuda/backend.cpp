@@ -8,6 +8,7 @@
 #include "cuda/choice.hpp"
 #include "cuda/chunked/chunked.hpp"
 #include "cuda/device.hpp"
+#include "cuda/indexed_copy.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/linear.hpp"
 #include "cuda/recording.hpp"
@@ -27,6 +28,7 @@ class CudaBackend final : public Backend {
         sparse_(make_sparse_backend(index, gpu())) {
     load_conv_kernels();
     load_norm_kernels();
+    load_indexed_copy();
     load_recurrent_kernels();
     load_general_recurrent_kernel();
     load_chunked_kernels(gpu());
@@ -115,6 +117,11 @@ class CudaBackend final : public Backend {
     }
     run_recurrent(step, gpu(), call, *route);
     if (route->chunked) run_chunked(step, gpu(), call);
+  }
+
+  void indexed_copy(Step& step, const IndexedCopyCall& call) override {
+    const DeviceGuard guard(index_);
+    run_indexed_copy(step, gpu(), call);
   }
 
   void inkling_prepare(Step& step, const InklingPrepareCall& call) override {

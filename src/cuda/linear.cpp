@@ -11,6 +11,7 @@
 #include "core/fail.hpp"
 #include "cuda/choice.hpp"
 #include "cuda/latent/kernels.hpp"
+#include "cuda/ordered/ordered_linear.hpp"
 #include "cuda/refusals.hpp"
 #include "cuda/skinny_linear.hpp"
 
@@ -106,7 +107,7 @@ std::unique_ptr<PackedMatrix> upload_matrix(int index, std::span<const Tensor> b
 // The workspace sizes are those that cuBLAS recommends.
 Projector::Projector(const Gpu& gpu)
     : gpu_(gpu), workspace_bytes_((gpu.compute_capability >= 90 ? 32 : 4) * kMiB) {
-  load_skinny_linear();
+  gpu.batch_invariant ? load_ordered_linear(gpu) : load_skinny_linear();
   cublasLtHandle_t handle = nullptr;
   check(cublasLtCreate(&handle), "start");
   handle_.reset(handle);
@@ -195,6 +196,10 @@ void Projector::run(Step& step, const LinearCall& call) {
   const Tensor input = as_one_head(call.input);
   const Tensor output = as_one_head(call.output);
   const Tensor& weights = weights_for(step, "linear", call.weight, input, output);
+  if (gpu_.batch_invariant) {
+    run_ordered_linear(step, gpu_, input, weights, call.bias, output);
+    return;
+  }
   const Arena::Scope scope(step.arena);
   void* workspace = step.arena.take(workspace_bytes_);
   if (accepts(step.log, "cuda.skinny_linear",
@@ -209,6 +214,10 @@ void Projector::run(Step& step, const LinearCall& call) {
 void Projector::run(Step& step, const HeadLinearCall& call) {
   const auto& [input, weight, output] = call;
   const Tensor& weights = weights_for(step, "head_linear", weight, input, output);
+  if (gpu_.batch_invariant) {
+    run_ordered_linear(step, gpu_, input, weights, {}, output);
+    return;
+  }
   const Arena::Scope scope(step.arena);
   void* workspace = step.arena.take(workspace_bytes_);
   if (accepts(step.log, "cuda_skinny_heads", latent::skinny_heads_decline(input, output))) {

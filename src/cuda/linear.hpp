@@ -1,4 +1,4 @@
-// Projections: through cuBLASLt, unless there are few tokens.
+// Projections: through cuBLASLt, unless there are few tokens or the batch must not matter.
 #pragma once
 
 #include <cublasLt.h>

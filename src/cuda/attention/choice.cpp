@@ -144,12 +144,13 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
     return {};
   }
   const int short_length = std::max(kDecodeRows / (call.heads / call.kv_heads), 1);
-  if (call.sequences.max_length <= short_length || too_few_row_tiles(gpu, call)) {
+  if (call.sequences.max_length <= short_length ||
+      (!gpu.batch_invariant && too_few_row_tiles(gpu, call))) {
     log.ran("cuda_attention_decode");
     return {.decode = true, .decode_length = INT_MAX};  // in case the hint is wrong
   }
   Route route{.prefill = true};
-  if (call.sequences.count > 1) {
+  if (call.sequences.count > 1 || gpu.batch_invariant) {
     log.ran("cuda_attention_decode");
     route.decode = true;
     route.decode_length = short_length;

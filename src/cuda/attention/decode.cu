@@ -4,6 +4,8 @@
 // for each block. So the GPU is evenly loaded whatever the lengths are. A row tile that lies whole
 // in a share is finished here; the pieces of the others are left for the finish kernel.
 //
+// In the batch-invariant mode a block takes one piece instead, cut by its own sequence's length.
+//
 // The four warps divide the rows, 16 each, and as far as rows are lacking they divide the keys.
 #include <climits>
 #include <type_traits>
@@ -33,6 +35,7 @@ struct Piece {
 class Share {
  public:
   __device__ __forceinline__ explicit Share(const Plan& plan) {
+    if (plan.max_pieces > 0) return;
     const std::int64_t total = find(plan, LLONG_MAX).offset;
     cursor_ = {};
     size_ = ceil_div<std::int64_t>(total, gridDim.x);
@@ -42,6 +45,7 @@ class Share {
   }
 
   __device__ __forceinline__ Piece take(const Plan& plan) {
+    if (plan.max_pieces > 0) return take_own_piece(plan);
     if (next_ >= end_) return {};
     const auto place = find(plan, next_);
     const PagedSequence sequence = plan.call.sequences.at(place.index);
@@ -65,6 +69,25 @@ class Share {
 
  private:
   using Cursor = WorkCursor<std::int64_t>;
+
+  // `next_` counts the sequence's row tiles. One with several has a single piece.
+  __device__ __forceinline__ Piece take_own_piece(const Plan& plan) {
+    const int piece = static_cast<int>(blockIdx.x) % plan.max_pieces;
+    const int item = static_cast<int>(blockIdx.x) / plan.max_pieces;
+    const int index = plan.first_sequence + item / plan.call.kv_heads;
+    const RowTile rows{index, plan.call.sequences.at(index), item % plan.call.kv_heads,
+                       static_cast<int>(next_++) * kDecodeRows};
+    const int pieces = plan.own_pieces(rows.sequence);
+    if (rows.first_row == 0 && threadIdx.x == 0) {
+      plan.merges[blockIdx.x] = {rows, piece == 0 && pieces > 1 ? pieces : 0};
+    }
+    if (piece >= pieces || plan.real_rows(rows, kDecodeRows) <= 0) return {};
+    const Range all = plan.keys(rows.sequence).tiles(kPortableKeys);
+    const auto cut = [&](int number) {
+      return all.begin + static_cast<int>(std::int64_t{all.size()} * number / pieces);
+    };
+    return {rows, {cut(piece), cut(piece + 1)}, piece == 0, pieces == 1};
+  }
 
   __device__ __forceinline__ Cursor::Place find(const Plan& plan, std::int64_t number) {
     return cursor_.find(plan.call.sequences, number,

@@ -205,9 +205,11 @@ int head_tiles(const MaskedAttentionCall& call) {
 }
 
 // Row tiles times shares stay within this, which never shrinks as a step grows.
-std::int64_t most_units(const Gpu& gpu, std::int64_t row_tiles) {
-  return std::clamp<std::int64_t>(std::int64_t{gpu.multiprocessors} * kBusyWarps, row_tiles,
-                                  row_tiles * kMaxShares);
+std::int64_t most_units(const Gpu& gpu, const MaskedAttentionCall& call) {
+  const std::int64_t row_tiles = std::int64_t{call.batch} * call.kv_heads * head_tiles(call);
+  // In the batch-invariant mode, each sequence gets the shares that it would get alone.
+  const std::int64_t gpus = gpu.batch_invariant ? call.batch : 1;
+  return std::clamp(gpus * gpu.multiprocessors * kBusyWarps, row_tiles, row_tiles * kMaxShares);
 }
 
 }  // namespace
@@ -218,15 +220,14 @@ void load_masked_shares() {
 }
 
 std::size_t masked_share_floats(const Gpu& gpu, const MaskedAttentionCall& call) {
-  return most_units(gpu, std::int64_t{call.batch} * call.kv_heads * head_tiles(call)) * kBlockSize *
-         (call.dim + 1);
+  return most_units(gpu, call) * kBlockSize * (call.dim + 1);
 }
 
 void launch_masked_shares(const Step& step, const Gpu& gpu, const MaskedAttentionCall& call,
                           float* workspace) {
   const int row_tiles = call.batch * call.kv_heads * head_tiles(call);
   if (row_tiles == 0) return;
-  const auto shares = static_cast<int>(most_units(gpu, row_tiles) / row_tiles);
+  const auto shares = static_cast<int>(most_units(gpu, call) / row_tiles);
   const std::int64_t rows = std::int64_t{row_tiles} * kBlockSize;
   const MaskedPlan plan{
       call,      call.heads / call.kv_heads,          head_tiles(call), row_tiles, shares,

@@ -17,6 +17,10 @@ constexpr int kPortableKeys = 64;
 /// Decode blocks that an SM holds, if its shared memory has room for them.
 constexpr int kDecodeBlocksPerSm = 3;
 constexpr int kDecodeSharedBytes = 73 * 1024;
+/// In the batch-invariant mode, decode cuts a sequence's keys into pieces of at least this many
+/// tiles, until the sequence has this many blocks.
+constexpr int kMinPieceTiles = 8;
+constexpr int kMaxSequenceBlocks = 384;
 /// The depth of one tensor-core product, which forms the bias.
 constexpr int kMaxFusedProfiles = 16;
 
@@ -75,6 +79,11 @@ struct Plan {
   float* partials = nullptr;  // [decode_blocks, 2, partial_rows, partial_floats]
   int* tickets = nullptr;     // counts the row tiles that Hopper's prefill has handed out
 
+  // Only in the batch-invariant mode, where a launch of the decode serves some of the sequences.
+  // Each KV head of those gets `max_pieces` blocks, and each block one partial result.
+  int max_pieces = 0;
+  int first_sequence = 0;
+
   /// What turns q . k, on the keys as they are stored, into a logit.
   ATTNKIT_HOST_DEVICE float score_scale() const { return call.scale * call.cache.k_scale; }
 
@@ -132,9 +141,18 @@ struct Plan {
     return std::int64_t{row_tiles} * keys(sequence).tiles(kPortableKeys).size();
   }
 
+  /// How many pieces a sequence's keys have in the batch-invariant mode; 0 if it is not decoded.
+  /// As long as the batch's hints are true, the sequence alone decides.
+  ATTNKIT_HOST_DEVICE int own_pieces(const PagedSequence& sequence) const {
+    if (!sequence.live() || sequence.length > decode_length) return 0;
+    const int wanted = keys(sequence).tiles(kPortableKeys).size() / kMinPieceTiles;
+    if (wanted < 1 || sequence.length * group > partial_rows) return 1;
+    return wanted < max_pieces ? wanted : max_pieces;
+  }
+
   /// A decode block cuts two row tiles at most: one that it continues, and one that it `began`.
   ATTNKIT_HOST_DEVICE float* partial(int block, bool began, int row) const {
-    const std::int64_t slot = 2 * block + (began ? 1 : 0);
+    const std::int64_t slot = max_pieces > 0 ? block : 2 * block + (began ? 1 : 0);
     return partials + (slot * partial_rows + row) * partial_floats(call.dim);
   }
 };
