@@ -53,6 +53,11 @@ void check_and_forward(const LayerBody& body, Step& step, const Batch& batch, co
   check_rows("input", input, {"tokens"});
   check_rows("output", output, {"tokens", input.size(0)});
   check.writable("output", output);
+  if (layer.info.paging && (batch.parents.defined() || batch.checkpoint_lengths.defined() ||
+                            batch.checkpoint_slots.defined())) {
+    fail(ErrorKind::kUnsupported, "forward: batch.parents and checkpoints are for KDA and GDN; a ",
+         "paged layer does both by sharing pages, as SequencePool does");
+  }
   if (const SparseLayer* sparse = body.sparse()) {
     sparse->forward(step, batch, input, cache, output, selection);
     return;
