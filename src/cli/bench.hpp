@@ -13,6 +13,7 @@ struct BenchOptions {
   std::string filter;            // a part of a case's name, or several with commas between
   std::string json_path;         // empty for no file
   int threads = 0;               // as ContextOptions::threads
+  bool batch_invariant = false;
 };
 
 /// Prints a table and returns the exit status: 1 if a case's error is over its limit.

@@ -142,6 +142,8 @@ int dispatch(int argc, char** argv) {
   CLI::App& bench = *app.add_subcommand("bench", "Time the operations and layers");
   add_device(bench, bench_options.device, bench_options.threads, "Default: the fastest present");
   bench.add_option("--filter", bench_options.filter, "Only cases whose names contain this");
+  bench.add_flag("--batch-invariant", bench_options.batch_invariant,
+                 "Time the mode whose bits do not depend on the batch");
   bench.add_option("--json", bench_options.json_path, "Also write the results to this file")
       ->type_name("FILE");
 

@@ -1,6 +1,7 @@
 // The CUDA back end: it makes its device current, chooses kernels and runs them.
 #include "core/backend.hpp"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -170,6 +171,12 @@ extern "C" attnkit::Backend* attnkit_cuda_make_backend(int index,
   const cuda::DeviceGuard guard(index);
   // Code that was compiled for an older GPU lacks the waits that Hopper's launches rely on.
   hardware.gpu.portable = options->portable || cuda::compiled_capability() < 90;
+  if (options->portable) {
+    // That of compute capability 8.6, 8.9 and 12.0, so that any GPU makes their choices.
+    constexpr std::size_t kLeastSharedBytes = 99 * 1024;
+    hardware.gpu.shared_bytes_per_block =
+        std::min(hardware.gpu.shared_bytes_per_block, kLeastSharedBytes);
+  }
   hardware.gpu.batch_invariant = options->batch_invariant;
   return new cuda::CudaBackend(index, std::move(hardware));
 }

@@ -10,6 +10,8 @@ namespace attnkit::cuda {
 void load_kernel(const void* kernel, int shared_bytes) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  // The limit holds for the whole process, where a portable context may ask for less.
+  if (shared_bytes <= attributes.maxDynamicSharedSizeBytes) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "give a kernel its shared memory");
 }
@@ -19,6 +21,11 @@ void launch_kernel(const Step& step, const Gpu& gpu, const void* kernel, const G
   if (grid.blocks > INT_MAX) {
     fail(ErrorKind::kUnsupported, "the call is too large for one launch: it needs ", grid.blocks,
          " blocks, and a GPU takes ", INT_MAX);
+  }
+  if (static_cast<std::size_t>(grid.shared_bytes) > gpu.shared_bytes_per_block) {
+    fail(ErrorKind::kUnsupported, "a kernel needs ", grid.shared_bytes,
+         " bytes of shared memory, but a GPU of compute capability ", gpu.compute_capability / 10,
+         ".", gpu.compute_capability % 10, " gives it ", gpu.shared_bytes_per_block);
   }
   if (step.planning || grid.blocks == 0) return;
 

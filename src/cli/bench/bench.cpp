@@ -20,7 +20,7 @@ int run_bench(const BenchOptions& options) {
   const std::vector<BenchCase> cases = select_cases(options.filter, device.kind);
   if (!options.json_path.empty()) require_writable(options.json_path);
 
-  Context context(device, {.threads = options.threads});
+  Context context(device, {.threads = options.threads, .batch_invariant = options.batch_invariant});
   const Machine machine = measure_machine(context, options.threads);
   const std::string hardware = backend_of(context).description();
   std::cout << table_header(hardware, machine) << std::flush;
