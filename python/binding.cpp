@@ -1,11 +1,13 @@
 // attnkit._core: the C++ interface as it is, on raw addresses. Arrays, streams and locks are the
 // Python package's business. Types and devices travel as their names.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <cstdint>
 #include <exception>
 #include <optional>
@@ -23,12 +25,20 @@ namespace {
 namespace nb = nanobind;
 
 using Sizes = std::vector<std::int64_t>;
+using Triples = std::vector<std::array<std::int64_t, 3>>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Dims to_dims(const Sizes& sizes) {
   Dims dims;
   for (const std::int64_t size : sizes) dims.push_back(size);
   return dims;
+}
+
+std::vector<SavePoint> to_saves(const Triples& triples) {
+  std::vector<SavePoint> saves;
+  saves.reserve(triples.size());
+  for (const auto& [sequence, tokens, into] : triples) saves.push_back({sequence, tokens, into});
+  return saves;
 }
 
 void* to_pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
@@ -91,11 +101,13 @@ void bind_tensors(nb::module_& module) {
 
 void bind_context(nb::module_& module) {
   nb::class_<Context>(module, "Context")
-      .def("__init__",
-           [](Context* self, std::string_view device) {
-             const nb::gil_scoped_release released;
-             new (self) Context(parse_device(device));
-           })
+      .def(
+          "__init__",
+          [](Context* self, std::string_view device, bool batch_invariant) {
+            const nb::gil_scoped_release released;
+            new (self) Context(parse_device(device), {.batch_invariant = batch_invariant});
+          },
+          nb::arg(), nb::arg() = false)
       .def("set_stream",
            [](Context& self, std::uintptr_t stream) { self.set_stream(to_pointer(stream)); })
       .def("use_workspace",
@@ -138,14 +150,19 @@ void bind_layer(nb::module_& module) {
 void make_pool(SequencePool* self, Context& context, const Layer& layer, std::int64_t sequences,
                std::int64_t tokens, std::optional<std::int64_t> page_size,
                const std::optional<std::string>& kv_dtype, float k_scale, float v_scale,
-               std::optional<float> q_scale, bool quantise_index) {
+               std::optional<float> q_scale, bool quantise_index, std::optional<std::int64_t> pages,
+               std::int64_t draft_tokens, bool deferred) {
   const nb::gil_scoped_release released;
-  CacheOptions cache{
-      .k_scale = k_scale, .v_scale = v_scale, .q_scale = q_scale, .quantise_index = quantise_index};
+  CacheOptions cache{.draft_tokens = draft_tokens,
+                     .k_scale = k_scale,
+                     .v_scale = v_scale,
+                     .q_scale = q_scale,
+                     .quantise_index = quantise_index,
+                     .deferred = deferred};
   cache.page_size = page_size.value_or(cache.page_size);
   if (kv_dtype) cache.kv_dtype = parse_dtype(*kv_dtype);
-  new (self)
-      SequencePool(context, layer, {.sequences = sequences, .tokens = tokens, .cache = cache});
+  new (self) SequencePool(
+      context, layer, {.sequences = sequences, .tokens = tokens, .cache = cache, .pages = pages});
 }
 
 std::vector<std::string> pool_names(const SequencePool& pool) {
@@ -168,25 +185,47 @@ void bind_pool(nb::module_& module) {
 
   nb::class_<SequencePool>(module, "Pool")
       .def("__init__", make_pool, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
+           nb::arg(), nb::arg())
+      .def_prop_ro("free_pages", &SequencePool::free_pages)
       .def_prop_ro("lengths", &SequencePool::lengths)
       .def_prop_ro("names", pool_names)
       .def_prop_ro("bytes", [](const SequencePool& self) { return self.cache_spec().bytes(); })
       .def("workspace_bytes", &SequencePool::workspace_bytes)
       .def("memory",
            [](const SequencePool& self, std::string_view name) { return self.cache().pool(name); })
+      .def("add", &SequencePool::add, WithoutGil())
+      .def("fork", &SequencePool::fork, WithoutGil())
+      .def("release", &SequencePool::release)
+      .def("rollback", &SequencePool::rollback, WithoutGil())
       .def("reset", &SequencePool::reset, WithoutGil())
       .def("read", &SequencePool::read, WithoutGil())
       .def(
           "forward",
           [](SequencePool& self, Context& context, const Sizes& lengths, const Tensor& input,
-             const Tensor& output, const Selection& selection) {
-            self.forward(context, lengths, input, output, selection);
+             const Tensor& output, const Selection& selection, const Triples& saves) {
+            self.forward(context, lengths, input, output, selection, to_saves(saves));
           },
           WithoutGil())
-      .def("plan", [](const SequencePool& self, const Sizes& lengths,
-                      bool for_graph) { return self.plan(lengths, for_graph); })
-      .def("commit", &SequencePool::commit)
+      .def(
+          "verify",
+          [](SequencePool& self, Context& context, const Sizes& lengths, const Sizes& parents,
+             const Tensor& input, const Tensor& output, const Selection& selection) {
+            self.verify(context, lengths, parents, input, output, selection);
+          },
+          WithoutGil())
+      .def(
+          "keep",
+          [](SequencePool& self, Context& context, const Sizes& kept) {
+            self.commit(context, kept);
+          },
+          WithoutGil())
+      .def("plan",
+           [](const SequencePool& self, const Sizes& lengths, bool for_graph,
+              const Triples& saves) { return self.plan(lengths, for_graph, to_saves(saves)); })
+      .def("plan_drafts", [](const SequencePool& self, const Sizes& lengths,
+                             const Sizes& parents) { return self.plan_drafts(lengths, parents); })
+      .def("commit", nb::overload_cast<const Plan&>(&SequencePool::commit))
       // It commits too, so that Ctrl-C cannot come between the state and the count of its tokens.
       .def(
           "run",

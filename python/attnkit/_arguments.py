@@ -81,15 +81,27 @@ def lengths_of(
     return result
 
 
-def length_list(lengths: Iterable[SupportsIndex], sequences: int) -> tuple[int, ...]:
-    if hasattr(lengths, "tolist"):
-        lengths = lengths.tolist()
+def _integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
     try:
-        if isinstance(lengths, Mapping | Set):
+        if isinstance(values, Mapping | Set):
             raise TypeError("not in the order of the sequences")
-        result = tuple(map(operator.index, lengths))
+        return tuple(map(operator.index, values))
     except TypeError:
-        raise ValueError(f"lengths must be a list of integers, got {lengths!r}") from None
+        raise ValueError(f"{name} must be a list of integers, got {values!r}") from None
+
+
+def integer_list(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
+    """Integers that the library can take, and then checks itself."""
+    result = _integers(name, values)
+    if (most := max(result, key=abs, default=0)) not in range(-INT32_MAX, INT32_MAX + 1):
+        raise ValueError(f"{name} holds {most}, which is out of range")
+    return result
+
+
+def length_list(lengths: Iterable[SupportsIndex], sequences: int) -> tuple[int, ...]:
+    result = _integers("lengths", lengths)
     if len(result) != sequences:
         raise ValueError(
             f"lengths must have one entry for each of the cache's {sequences} sequences, "

@@ -14,12 +14,14 @@ from attnkit._arguments import (
     boolean,
     cache_type_name,
     integer,
+    integer_list,
     length_list,
     positive,
 )
 from attnkit._devices import context_on, host_view
 
 _INT32_BYTES = 4
+_MOST_DRAFT_TOKENS = 63
 
 
 class DeviceTable(NamedTuple):
@@ -32,7 +34,7 @@ class DeviceTable(NamedTuple):
 
 
 class Cache:
-    """One layer's state for a fixed number of sequences. Made by `Layer.new_cache`."""
+    """One layer's state for up to a fixed number of sequences. Made by `Layer.new_cache`."""
 
     def __init__(
         self,
@@ -44,6 +46,11 @@ class Cache:
         scales: tuple[float, float],
         q_scale: float | None = None,
         quantise_index: bool = True,
+        *,
+        pages: int | None = None,
+        draft_tokens: int = 0,
+        deferred: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         self._sequences = integer("sequences", sequences, 1, INT32_MAX)
         self._tokens = integer("tokens", tokens, 1, 2**63 - 1)
@@ -63,7 +70,9 @@ class Cache:
                 f"not a {layer.kind} layer"
             )
         self._layer = layer
-        context = context_on(layer.device)
+        self._batch_invariant = batch_invariant
+        draft_tokens = integer("draft_tokens", draft_tokens, 0, _MOST_DRAFT_TOKENS)
+        context = self._context()
         self._pool = _core.Pool(
             context,
             layer,
@@ -74,6 +83,9 @@ class Cache:
             *self._scales,
             None if q_scale is None else positive("q_scale", q_scale),
             quantise_index,
+            None if pages is None else integer("pages", pages, 1, INT32_MAX),
+            draft_tokens,
+            boolean("deferred", deferred) or draft_tokens > 0,
         )
         self._lock = threading.Lock()
         self._recent_workspace: tuple[object, int] = (None, 0)
@@ -95,10 +107,49 @@ class Cache:
         """The device memory that the state takes. It never grows."""
         return self._pool.bytes
 
+    @property
+    def free_pages(self) -> int:
+        """Pages of keys that no sequence holds; 0 for KDA and GDN, which have none."""
+        with self._lock:
+            return self._pool.free_pages
+
+    def add(self) -> int:
+        """Takes an empty sequence, the first that was released or never used, and returns it."""
+        with self._lock:
+            return self._pool.add(self._context())
+
+    def fork(self, sequence: int) -> int:
+        """Takes a sequence that continues from where `sequence` is, and returns it.
+
+        They share each page until one of them writes to it.
+        """
+        with self._lock:
+            return self._pool.fork(self._context(), self._index(sequence))
+
+    def release(self, sequence: int) -> None:
+        """Frees a sequence and its pages, until `add` or `fork` returns it again."""
+        with self._lock:
+            self._pool.release(self._context(), self._index(sequence))
+
+    def rollback(self, sequence: int, length: int) -> None:
+        """Keeps only the first `length` tokens, if the cache still holds what follows from them."""
+        length = integer("length", length, 0, self._tokens)
+        with self._lock:
+            self._pool.rollback(self._context(), self._index(sequence), length)
+
+    def commit(self, kept: Iterable[SupportsIndex]) -> None:
+        """After `Layer.verify`, keeps the path that ends in draft `kept[i] - 1` of sequence i.
+
+        Of a chain, that is its first `kept[i]` tokens. 0 keeps none.
+        """
+        counts = integer_list("kept", kept)
+        with self._lock:
+            self._pool.keep(self._context(), counts)
+
     def reset(self, sequence: int | None = None) -> None:
         """Starts `sequence` afresh, or every sequence if it is left out."""
         chosen = range(self._sequences) if sequence is None else [self._index(sequence)]
-        context = context_on(self._layer.device)
+        context = self._context()
         with self._lock:
             for index in chosen:
                 self._pool.reset(context, index)
@@ -113,12 +164,12 @@ class Cache:
         if not device.startswith("cuda"):
             raise ValueError(f"advance is for CUDA graphs, but the layer is on {device}")
         with self._lock:
-            plan = self._pool.plan(new, True)
+            plan = self._pool.plan(new, True, ())
             table = self._graph_table(plan) if self._layer.paged else None
             if new not in self._captured_lengths:
                 raise ValueError(f"no CUDA graph has captured lengths={list(new)} on this cache")
             if table is not None:
-                self._write_table(context_on(device), table, plan)
+                self._write_table(self._context(), table, plan)
             self._pool.commit(plan)
 
     def state(self, sequence: int) -> dict[str, NDArray[np.float32]]:
@@ -132,10 +183,12 @@ class Cache:
         [tokens, index_head_dim].
         """
         index = self._index(sequence)
-        context = context_on(self._layer.device)
+        context = self._context()
         state = {}
         with self._lock:
             for name in self._pool.names:
+                if name == "ring":  # reading folds it into the state
+                    continue
                 held = self._pool.read(context, name, index)
                 state[name] = np.empty(held.tensor.shape, np.float32)
                 context.copy(host_view(state[name]), held.tensor)
@@ -157,6 +210,9 @@ class Cache:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Cache cannot be copied or pickled")
 
+    def _context(self) -> _core.Context:
+        return context_on(self._layer.device, self._batch_invariant)
+
     def _index(self, sequence: int) -> int:
         return integer("sequence", sequence, 0, self._sequences - 1)
 
@@ -176,7 +232,7 @@ class Cache:
     def _place_decode_table(self, context: _core.Context) -> None:
         """Done at once, because nothing can be allocated or uploaded during a capture."""
         lengths = (1,) * self._sequences
-        plan = self._pool.plan(lengths, True)
+        plan = self._pool.plan(lengths, True, ())
         # Longer steps of a layer with a window span more pages.
         self._graph_entries = plan.table.shape[0] * (2 if self._layer.paged else 1)
         memory = context.allocate_bytes(self._graph_entries * _INT32_BYTES)

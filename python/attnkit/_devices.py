@@ -13,7 +13,7 @@ class _Contexts(threading.local):
     """A context serves one thread at a time, and all layers on its device."""
 
     def __init__(self) -> None:
-        self.by_device: dict[str, _core.Context] = {}
+        self.by_device: dict[tuple[str, bool], _core.Context] = {}
 
 
 _contexts = _Contexts()
@@ -53,10 +53,11 @@ def current_stream(device: str) -> int:
     return 0
 
 
-def context_on(device: str) -> _core.Context:
+def context_on(device: str, batch_invariant: bool = False) -> _core.Context:
     """This thread's context, set to the current stream."""
-    context = _contexts.by_device.get(device)
+    context = _contexts.by_device.get((device, batch_invariant))
     if context is None:
-        context = _contexts.by_device[device] = _core.Context(device)
+        context = _core.Context(device, batch_invariant)
+        _contexts.by_device[device, batch_invariant] = context
     context.set_stream(current_stream(device))
     return context

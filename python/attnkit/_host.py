@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from attnkit import _core
 from attnkit._cache import Cache
-from attnkit._devices import context_on, host_view
+from attnkit._devices import host_view
+from attnkit._request import Request
 from attnkit._selection import Selection
 
 _ALIGNMENT = 256
@@ -35,12 +36,12 @@ _scratch = _Scratch()
 
 
 def forward(
-    cache: Cache, lengths: tuple[int, ...], x: _core.Tensor, y: _core.Tensor, selection: Selection
+    cache: Cache, request: Request, x: _core.Tensor, y: _core.Tensor, selection: Selection
 ) -> None:
     """Goes through copies of `x` and `y` if their type or place is not the layer's."""
     layer = cache._layer
     device, dtype, shape = layer.device, layer.dtype, x.shape
-    context = context_on(device)
+    context = cache._context()
     staged = x.dtype != dtype or device.startswith("cuda")
     staged_bytes = shape[0] * shape[1] * _ELEMENT_BYTES[dtype] if staged else 0
     workspace_bytes = cache._workspace_bytes(context, shape[0])
@@ -59,7 +60,7 @@ def forward(
     context.use_workspace(workspace_at, workspace_bytes)
     native = selection.native(lists_at if stages_lists else selection.address, device)
     if not staged:
-        cache._pool.forward(context, lengths, x, y, native)
+        request.run(cache._pool, context, x, y, native)
         return
     staged_x, staged_y = (_core.Tensor(at, dtype, shape, device) for at in (x_at, y_at))
     context.copy(staged_x, x)
@@ -68,18 +69,18 @@ def forward(
         staged_lists = _core.Tensor(lists_at, "int32", selection.lists.shape, device)
         if not selection.written:
             context.copy(staged_lists, lists)
-    cache._pool.forward(context, lengths, staged_x, staged_y, native)
+    request.run(cache._pool, context, staged_x, staged_y, native)
     context.copy(y, staged_y)
     if stages_lists and selection.written:
         context.copy(lists, staged_lists)
 
 
 def forward_numpy(
-    cache: Cache, lengths: tuple[int, ...], x: NDArray[Any], selection: Selection
+    cache: Cache, request: Request, x: NDArray[Any], selection: Selection
 ) -> NDArray[Any]:
     native = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
     x = np.require(x, native, ["C_CONTIGUOUS", "ALIGNED"])
     y = np.empty(x.shape, native)
     if len(x):
-        forward(cache, lengths, host_view(x), host_view(y), selection)
+        forward(cache, request, host_view(x), host_view(y), selection)
     return y

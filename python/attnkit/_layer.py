@@ -5,20 +5,31 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from attnkit import _core, _host
-from attnkit._arguments import FLOAT_NAMES, INT32_MAX, float_name, integer, lengths_of
+from attnkit._arguments import (
+    FLOAT_NAMES,
+    INT32_MAX,
+    boolean,
+    float_name,
+    integer,
+    integer_list,
+    lengths_of,
+)
 from attnkit._cache import Cache
 from attnkit._devices import context_on, device_name
 from attnkit._hub import find_folder
-from attnkit._selection import checked_selection
+from attnkit._request import Request, save_points
+from attnkit._selection import Selection, checked_selection
 
 if TYPE_CHECKING:
     import torch
+
+_Rows = TypeVar("_Rows", NDArray[Any], "torch.Tensor")
 
 
 def load_layer(
@@ -28,6 +39,7 @@ def load_layer(
     device: str | torch.device | None = None,
     dtype: DTypeLike | torch.dtype = "bfloat16",
     revision: str | None = None,
+    batch_invariant: bool = False,
 ) -> Layer:
     """Loads one attention layer from a Hugging Face checkpoint, reading only its tensors.
 
@@ -38,14 +50,16 @@ def load_layer(
         device: "cuda", "cuda:N", "cpu" or "reference"; by default the fastest present.
         dtype: what the layer computes in: "bfloat16", "float16" or "float32".
         revision: a branch, tag or commit on the hub.
+        batch_invariant: gives a sequence the same bits alone and in any batch, on a GPU too.
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"path must be a string or a path, got {path!r}")
     index = integer("index", index, 0, INT32_MAX)
     dtype = float_name("dtype", dtype)
-    context = context_on(device_name(device))
+    batch_invariant = boolean("batch_invariant", batch_invariant)
+    context = context_on(device_name(device), batch_invariant)
     folder = find_folder(path, index, revision)
-    return Layer(_core.Layer.load(context, os.fsencode(folder), index, dtype))
+    return Layer(_core.Layer.load(context, os.fsencode(folder), index, dtype), batch_invariant)
 
 
 class Layer:
@@ -54,8 +68,9 @@ class Layer:
     It never changes, so threads may share it.
     """
 
-    def __init__(self, native: _core.Layer) -> None:
+    def __init__(self, native: _core.Layer, batch_invariant: bool = False) -> None:
         self._native = native
+        self._batch_invariant = batch_invariant
 
     @property
     def kind(self) -> str:
@@ -92,6 +107,9 @@ class Layer:
         *,
         sequences: int = 1,
         tokens: int,
+        draft_tokens: int = 0,
+        deferred: bool = False,
+        pages: int | None = None,
         page_size: int | None = None,
         kv_dtype: DTypeLike | torch.dtype | None = None,
         k_scale: float = 1.0,
@@ -101,9 +119,12 @@ class Layer:
     ) -> Cache:
         """Empty state for `sequences` sequences of at most `tokens` tokens each.
 
-        The other arguments are for layers that cache keys and values.
+        The arguments from `pages` on are for layers that cache keys and values.
 
         Args:
+            draft_tokens: `verify` takes one token more than this for each sequence.
+            deferred: makes KDA and GDN write their state only every few steps. Drafts imply it.
+            pages: what all sequences share; by default so many that no call lacks any.
             page_size: tokens in a page; by default 64.
             kv_dtype: the layer's type by default, or "float8_e4m3fn", or a 16-bit type under a
                 float32 layer. Sparse MLA also takes "fp8_ds_mla".
@@ -114,7 +135,18 @@ class Layer:
         """
         scales = (k_scale, v_scale)
         return Cache(
-            self._native, sequences, tokens, page_size, kv_dtype, scales, q_scale, quantise_index
+            self._native,
+            sequences,
+            tokens,
+            page_size,
+            kv_dtype,
+            scales,
+            q_scale,
+            quantise_index,
+            pages=pages,
+            draft_tokens=draft_tokens,
+            deferred=deferred,
+            batch_invariant=self._batch_invariant,
         )
 
     @overload
@@ -124,6 +156,7 @@ class Layer:
         cache: Cache,
         lengths: Iterable[SupportsIndex] | None = None,
         *,
+        save: Iterable[Iterable[SupportsIndex]] | None = None,
         indices: NDArray[np.int32] | None = None,
         reuse: bool = False,
         force_sparse: bool = False,
@@ -136,6 +169,7 @@ class Layer:
         cache: Cache,
         lengths: Iterable[SupportsIndex] | None = None,
         *,
+        save: Iterable[Iterable[SupportsIndex]] | None = None,
         indices: torch.Tensor | None = None,
         reuse: bool = False,
         force_sparse: bool = False,
@@ -147,6 +181,7 @@ class Layer:
         cache: Cache,
         lengths: Iterable[SupportsIndex] | None = None,
         *,
+        save: Iterable[Iterable[SupportsIndex]] | None = None,
         indices: Any = None,
         reuse: bool = False,
         force_sparse: bool = False,
@@ -159,6 +194,8 @@ class Layer:
             cache: from this layer's `new_cache`; updated in place.
             lengths: how many rows each sequence gets, 0 included. A cache of one sequence does
                 not need it.
+            save: entries (sequence, tokens, into). Each makes the empty sequence `into` a fork of
+                `sequence` as it is after the first `tokens` of its new rows.
             indices: for sparse MLA, contiguous int32 [tokens or more, top_k] of the kind and device
                 of `x`: the positions that each token attends to, and -1 in unused entries. A layer
                 that owns an indexer writes them, and can do without. Any other reads them.
@@ -170,14 +207,37 @@ class Layer:
             ValueError: for bad input. The cache is then unchanged.
         """
         self._check(x, cache)
-        new = lengths_of(lengths, cache._sequences, x.shape[0])
+        request = Request(lengths_of(lengths, cache._sequences, x.shape[0]), save_points(save))
         selection = checked_selection(self._native, x, indices, reuse, force_sparse)
-        with cache._lock:
-            if isinstance(x, np.ndarray):
-                return _host.forward_numpy(cache, new, x, selection)
-            from attnkit import _torch
+        return _run(cache, request, x, selection)
 
-            return _torch.forward(cache, new, x, selection)
+    def verify(
+        self,
+        x: _Rows,
+        cache: Cache,
+        lengths: Iterable[SupportsIndex] | None = None,
+        *,
+        parents: Iterable[SupportsIndex] | None = None,
+        indices: Any = None,
+        reuse: bool = False,
+        force_sparse: bool = False,
+    ) -> _Rows:
+        """As a call, but the rows are drafts. `cache.commit` must follow, and says which count.
+
+        Args:
+            parents: for each row, the earlier draft of its sequence that it follows, counted from
+                0, or -1 to follow the sequence itself. By default the drafts are chains.
+        """
+        self._check(x, cache)
+        tree = () if parents is None else integer_list("parents", parents)
+        if parents is not None and len(tree) != x.shape[0]:
+            raise ValueError(
+                f"parents must have one entry for each of the {x.shape[0]} rows, got {len(tree)}"
+            )
+        request = Request(lengths_of(lengths, cache._sequences, x.shape[0]), parents=tree)
+        selection = checked_selection(self._native, x, indices, reuse, force_sparse)
+        y: _Rows = _run(cache, request, x, selection)
+        return y
 
     def __repr__(self) -> str:
         return (
@@ -198,3 +258,14 @@ class Layer:
             raise ValueError(f"cache must come from layer.new_cache, got {type(cache).__name__}")
         if cache._layer is not self._native:
             raise ValueError("cache belongs to another layer; each needs its own, from new_cache")
+
+
+def _run(cache: Cache, request: Request, x: Any, selection: Selection) -> Any:
+    with cache._lock:
+        if x.shape[0] == 0 and not request.plain:  # no row runs, but the request still counts
+            cache._pool.commit(request.plan(cache._pool))
+        if isinstance(x, np.ndarray):
+            return _host.forward_numpy(cache, request, x, selection)
+        from attnkit import _torch
+
+        return _torch.forward(cache, request, x, selection)

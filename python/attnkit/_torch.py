@@ -6,15 +6,14 @@ import torch
 
 from attnkit import _core, _host
 from attnkit._cache import Cache, DeviceTable
-from attnkit._devices import context_on, current_stream
+from attnkit._devices import current_stream
+from attnkit._request import Request
 from attnkit._selection import Selection
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
 
 
-def forward(
-    cache: Cache, lengths: tuple[int, ...], x: torch.Tensor, selection: Selection
-) -> torch.Tensor:
+def forward(cache: Cache, request: Request, x: torch.Tensor, selection: Selection) -> torch.Tensor:
     if x.layout != torch.strided or x.is_meta:
         raise ValueError(f"x must be a dense tensor with data, got {x.layout} on {x.device}")
     if x.shape[0] == 0:
@@ -35,10 +34,13 @@ def forward(
         selection = selection._replace(lists=given.to(device))
 
     if on_gpu:
-        context = context_on(device)
+        context = cache._context()
         captured = torch.cuda.is_current_stream_capturing()
-        plan = cache._pool.plan(lengths, captured)
-        find_table = _paged_table if layer.paged else _slot_table
+        if captured and not request.plain:
+            raise ValueError("a call that verifies or saves cannot be captured in a CUDA graph")
+        lengths = request.lengths
+        plan = request.plan(cache._pool, captured)
+        find_table = _slot_table if request.plain and not layer.paged else _own_table
         table = find_table(cache, lengths, plan, captured)
         # torch's allocator reuses memory in stream order, so it may go back right after the launch.
         size = cache._workspace_bytes(context, y.shape[0])
@@ -49,7 +51,7 @@ def forward(
         if captured:
             cache._captured_lengths.add(lengths)
     else:
-        _host.forward(cache, lengths, x_view, y_view, selection)
+        _host.forward(cache, request, x_view, y_view, selection)
     if selection.written and selection.lists is not given:
         given.copy_(selection.lists)
     return y if rows is x else y.to(x.device, x.dtype)
@@ -63,7 +65,7 @@ def _upload(plan: _core.Plan, lengths: tuple[int, ...], device: str) -> DeviceTa
     return DeviceTable(lengths, memory.data_ptr(), memory, current_stream(device))
 
 
-def _paged_table(
+def _own_table(
     cache: Cache, lengths: tuple[int, ...], plan: _core.Plan, captured: bool
 ) -> DeviceTable:
     """Each call has another table. A graph reads the one that `Cache.advance` writes."""

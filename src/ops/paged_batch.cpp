@@ -49,6 +49,7 @@ const std::vector<int>& check_writes(const Checker& check, const TableNames& nam
   // Kept between calls, so that a step does not allocate.
   thread_local std::vector<int> written;
   written.clear();
+  written.reserve(sequences.rows);
   const int pool_slots = map.pool_pages * map.page_size;
   for_live_sequences(check, sequences, [&](int index, const PagedSequence& sequence) {
     if (!map.has_token_slots) {

@@ -168,7 +168,10 @@ void SequencePool::rollback(Context& context, std::int64_t sequence, std::int64_
 }
 
 void SequencePool::reset(Context& context, std::int64_t sequence) {
-  rollback(context, sequence, 0);
+  const std::vector<Use>& uses = state().books->uses;
+  const bool released =
+      sequence >= 0 && sequence < std::ssize(uses) && uses[sequence] == Use::kReleased;
+  if (!released) rollback(context, sequence, 0);
 }
 
 }  // namespace attnkit

@@ -1,14 +1,16 @@
+add_library(attnkit_layer_fixtures STATIC fixtures.cpp)
+target_link_libraries(attnkit_layer_fixtures PUBLIC attnkit_test_support)
+
 attnkit_add_test(attnkit_layers_tests
   capi_test.cpp
   checkpoint_test.cpp
   config_test.cpp
   example_test.cpp
-  fixtures.cpp
   forward_test.cpp
   inkling_test.cpp
   sequence_pool_test.cpp
   weights_test.cpp)
-target_link_libraries(attnkit_layers_tests PRIVATE attnkit_test_support)
+target_link_libraries(attnkit_layers_tests PRIVATE attnkit_layer_fixtures)
 
 if(TARGET attnkit_cli)
   target_sources(attnkit_layers_tests PRIVATE cli_test.cpp)

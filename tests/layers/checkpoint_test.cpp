@@ -178,6 +178,23 @@ TEST_F(CheckpointTest, RefusesWhatIsPastTheLimits) {
   EXPECT_THAT(loading(), fails_with("the limit is 100000000"));
 }
 
+// Readers copy a key for each item under it, and a string for each layer that it is refused for.
+TEST_F(CheckpointTest, ASmallFileCannotAskForMuchMemory) {
+  const std::string long_text(1 << 20, 'x');
+  const auto with_offsets = [&](std::size_t count) {
+    std::string zeros = "0";
+    for (std::size_t i = 1; i < count; ++i) zeros += ",0";
+    const std::string header = "{\"" + long_text + R"(": {"data_offsets": [)" + zeros + "]}}";
+    folder.write(kSingle, file_with(header, "", header.size()));
+    return loading();
+  };
+  EXPECT_THAT(with_offsets(Json::kMaxItems), fails_with("xx....data_offsets must be [begin, end]"));
+  EXPECT_THAT(with_offsets(Json::kMaxItems + 1), fails_with("a list of at most 16384 items"));
+  folder.write("config.json",
+               R"({"num_hidden_layers": 10000, "model_type": ")" + long_text + "\"}");
+  EXPECT_THAT(loading(), fails_with("model_type must be at most 4096 bytes long"));
+}
+
 TEST_F(CheckpointTest, ChecksEveryNumberInAHeader) {
   const auto entry = [&](const std::string& shape, const std::string& offsets = "[0, 8]") {
     return reading_entry(R"({"dtype": "F32", "shape": )" + shape + R"(, "data_offsets": )" +

@@ -16,12 +16,8 @@ namespace attnkit::test {
 
 namespace fs = std::filesystem;
 
-namespace {
-
-// Calls `forward(x, y)` on device copies, with a workspace of exactly `bytes`.
-template <class Forward>
 Array run_on_device(Context& context, DType dtype, const Array& input, std::size_t bytes,
-                    const Forward& forward) {
+                    const std::function<void(const Tensor&, const Tensor&)>& forward) {
   Array output(input.tensor().shape(), NAN);
   const Buffer x = context.allocate(dtype, input.tensor().shape());
   const Buffer y = context.allocate(dtype, input.tensor().shape());
@@ -35,8 +31,6 @@ Array run_on_device(Context& context, DType dtype, const Array& input, std::size
   context.copy(output.tensor(), y.tensor());
   return output;
 }
-
-}  // namespace
 
 std::vector<std::string> small_configs() {
   return {gdn_config(kTunedSizes), gdn_config(kOddSizes, "qwen3_5"), kda_config(kTunedSizes),

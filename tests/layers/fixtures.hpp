@@ -43,6 +43,10 @@ Array random_input(std::int64_t tokens, std::int64_t hidden, std::uint64_t seed 
 Array rows_of(const Array& array, std::int64_t first, std::int64_t count);
 Array stacked(const std::vector<Array>& arrays);
 
+/// Calls `forward(x, y)` on device copies, with a workspace of exactly `bytes`.
+Array run_on_device(Context& context, DType dtype, const Array& input, std::size_t bytes,
+                    const std::function<void(const Tensor&, const Tensor&)>& forward);
+
 /// One new sequence through layer 0 on the reference back end.
 Array reference_output(const Checkpoint& checkpoint, const Array& input,
                        const LayerOptions& options = {.dtype = DType::kF64});

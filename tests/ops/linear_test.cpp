@@ -82,7 +82,8 @@ void expect_linear_matches(Context& context, const LinearCase& c) {
     EXPECT_LE(relative_error(Array(y).values(), product(Array(x), weights, outputs).values()),
               error_limit(c.dtype))
         << describe_kernels(context);
-    if (context.device().kind == DeviceKind::kCuda && tokens > 0) {
+    if (context.device().kind == DeviceKind::kCuda && tokens > 0 &&
+        !ran_kernel(context, "ordered_linear")) {
       const bool skinny =
           tokens <= 8 && size_of(c.dtype) == 2 && c.inputs % 8 == 0 && c.gap % 8 == 0;
       EXPECT_EQ(ran_kernel(context, "skinny_linear"), skinny) << describe_kernels(context);
@@ -122,6 +123,51 @@ TEST_P(Linear, RowStrides) {
   for (const int gap : {8, 3}) {
     for (const DType dtype : {DType::kBF16, DType::kF32}) {
       expect_linear_matches(context(), {.dtype = dtype, .tokens = {1, 4, 21}, .gap = gap});
+    }
+  }
+}
+
+Context invariant_gpu(const Target& target) {
+  return Context({target.kind}, {.portable = target.portable, .batch_invariant = true});
+}
+
+TEST_P(Linear, InTheInvariantMode) {
+  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "it has the same kernels";
+  Context gpu = invariant_gpu(GetParam());
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+    expect_linear_matches(gpu, {dtype, {1, 70, 600, 2200}, 72, {{1304, dtype}}});
+    expect_linear_matches(gpu, {dtype, {1, 65}, 1000, {{72, dtype}}, /*gap=*/3});
+    expect_linear_matches(gpu, {dtype, {3}, 129, {{5, dtype}}});
+  }
+}
+
+// These counts take tiles of each size, and an odd start takes the unaligned loads.
+TEST_P(Linear, InvariantRowsKeepTheirBits) {
+  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "the CPU has its own test";
+  Context gpu = invariant_gpu(GetParam());
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+    const LinearCase c{dtype, {}, 520, {{1304, dtype}}};
+    Random random(4);
+    std::vector<double> weights;
+    const std::unique_ptr<PackedMatrix> packed = pack_random(gpu, c, random, weights);
+    const Array input = Array::normal(random, {2200, c.inputs});
+    const auto last_rows = [&](std::int64_t tokens, int misalignment) {
+      Staging staging(gpu);
+      const Tensor x = staging.add("the input", dtype,
+                                   input.tensor().slice(0, 2200 - tokens, tokens), misalignment);
+      const Tensor y = staging.allocate("the output", dtype, {tokens, packed->outputs()});
+      staging.upload();
+      run_step(gpu, "linear", [&](Step& step) {
+        ops::linear(step, staging.on_device(x), *packed, staging.on_device(y));
+      });
+      EXPECT_TRUE(staging.download({y}));
+      return Array(y);
+    };
+    const Array all = last_rows(2200, 0);
+    for (const int tokens : {1, 70, 599, 600}) {
+      EXPECT_TRUE(same_values(last_rows(tokens, tokens == 599 ? 1 : 0).values(),
+                              all.rows(2200 - tokens, tokens)))
+          << dtype << ", " << tokens << " tokens";
     }
   }
 }

@@ -1,28 +1,12 @@
 // Prefill, decoding and lookahead on a toy model that can only answer rightly if the masks, the
 // caches and the RoPE rows are right.
-#include <atomic>
 #include <cmath>
-#include <cstdlib>
-#include <new>
 
 #include "attnkit/static_layer.hpp"
 #include "attnkit/static_manager.hpp"
 #include "layers/seeded.hpp"
+#include "support/allocations.hpp"
 #include "support/errors.hpp"
-
-namespace {
-std::atomic<std::int64_t> allocations;
-}
-
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
-  ++allocations;
-  if (void* data = std::malloc(bytes + 1)) return data;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* data) noexcept { std::free(data); }
-[[gnu::noinline]] void operator delete(void* data, std::size_t /*bytes*/) noexcept {
-  std::free(data);
-}
 
 namespace attnkit::test {
 namespace {
@@ -276,11 +260,11 @@ TEST(StaticDecoding, NoStepAllocates) {
     NgramPool pool(kVocab, 3, 2);
     const Tokens text(100, 1);
     const auto count = [&](std::int64_t tokens) {
-      const std::int64_t before = allocations;
+      const std::int64_t before = allocations();
       manager.prefill(toy_model, std::span(text).first(tokens));
       manager.decode(toy_model, 1, {tokens});
       manager.decode_lookahead(toy_model, 1, {tokens}, pool, 2);
-      return allocations - before;
+      return allocations() - before;
     };
     const std::int64_t for_one = count(1);
     EXPECT_GT(for_one, 0);  // the results, which shows that the counter works
@@ -298,7 +282,7 @@ TEST(StaticDecoding, TheNativeLayerAllocatesNothing) {
   context.reserve_workspace(layer.workspace_bytes(context, 1, 32, 1300));
   std::vector<float> x(32 * 24, 1);
   std::vector<float> y(x.size());
-  const std::int64_t before = allocations;
+  const std::int64_t before = allocations();
   for (int call = 0; call < 120; ++call) {
     const std::int64_t rows = call % 2 == 0 ? 20 : 1;
     const StaticStep& step = manager.prepare(rows);
@@ -307,7 +291,7 @@ TEST(StaticDecoding, TheNativeLayerAllocatesNothing) {
                {y.data(), DType::kF32, shape});
     manager.commit(0, rows);
   }
-  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(allocations(), before);
   EXPECT_NE(y[0], 0);
 }
 

@@ -317,13 +317,18 @@ TEST_P(StaticStepTest, WritesOnlyItsResultsAndRefusesBadTensors) {
   EXPECT_GT(root_mean_square(Array(host[6]).values()), 0.1);
 }
 
-TEST(StaticStep, TheCpusBitsDependOnNeitherThreadsNorTheBatch) {
+TEST_P(StaticStepTest, InvariantBitsDependOnNeitherThreadsNorTheBatch) {
+  if (GetParam().kind == DeviceKind::kReference) GTEST_SKIP() << "it divides no keys";
+  const DType dtype = GetParam().kind == DeviceKind::kCuda ? DType::kBF16 : DType::kF32;
   const Checkpoint checkpoint = seeded_checkpoint(kLlama);
-  const Array input = input_of(3, 1102);
+  const Array input = input_of(GetParam().kind == DeviceKind::kCuda ? 9 : 3, 1102);
   const auto output_of = [&](int threads, const Array& x) {
-    Context context({DeviceKind::kCpu}, {.threads = threads});
-    return Stepper(context, checkpoint, {.dtype = DType::kF32},
-                   {{1, 100}, {1200}, x.tensor().size(0)})
+    Context context({GetParam().kind}, {threads, GetParam().portable, /*batch_invariant=*/true});
+    return Stepper(context, checkpoint, {.dtype = dtype},
+                   {.step_lengths = {1, 100},
+                    .cache_lengths = {1200},
+                    .batch = x.tensor().size(0),
+                    .cache_dtype = dtype})
         .feed(x, {100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 1, 1});
   };
   EXPECT_TRUE(same_values(output_of(1, Array(input.tensor().slice(0, 2, 1))).values(),
