@@ -9,6 +9,9 @@ attnkit_add_test(attnkit_layers_tests
   forward_test.cpp
   inkling_test.cpp
   sequence_pool_test.cpp
+  sparse_fixtures.cpp
+  sparse_mla_model_test.cpp
+  sparse_mla_test.cpp
   weights_test.cpp)
 target_link_libraries(attnkit_layers_tests PRIVATE attnkit_layer_fixtures)
 

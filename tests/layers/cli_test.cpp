@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "io/safetensors.hpp"
-#include "layers/fixtures.hpp"
+#include "layers/sparse_fixtures.hpp"
 #include "support/targets.hpp"
 
 namespace attnkit::test {
@@ -51,6 +51,7 @@ class CliTest : public testing::Test {
 
   void write_io() const {
     Tensors tensors;
+    if (!lists.empty()) tensors["topk_indices"] = tensor_of(lists, kOddSparse.top_k);
     for (const auto& [name, values] : io) tensors[name] = values.tensor();
     write_safetensors(folder / "case/io.safetensors", tensors);
   }
@@ -84,6 +85,7 @@ class CliTest : public testing::Test {
 
   TemporaryFolder folder;
   std::map<std::string, Array> io;
+  Lists lists;
 };
 
 TEST_F(CliTest, RunWritesTheLayersOutput) {
@@ -239,6 +241,57 @@ TEST_F(CliTest, RunsChecksAndDescribesAStaticLayer) {
   io["output"].rows(44)[0] += 0.1;
   write_io();
   EXPECT_THAT(attnkit("check case --dtype f32").out, testing::ContainsRegex("ring 1 [^\n]*FAILED"));
+}
+
+TEST_F(CliTest, RunsChecksAndDescribesASparseLayer) {
+  const std::string config = sparse_mla_config(kOddSparse);
+  use_paged_layer(config);
+  const SparseResult expected =
+      sparse_reference(seeded_checkpoint(config), io["input"], {.quantise_index = false});
+  io["output"] = expected.output;
+  lists = expected.lists;
+  io["index_scores"] = Array({45, 45}, 1);  // with which any swap is between equals
+  write_io();
+  const std::string run = kRun + std::string("--device cpu --page-size 5 --chunks 17,1,0,20 ");
+  const auto run_matches = [&](const char* option) {
+    ASSERT_EQ(attnkit(run + option).status, 0) << option;
+    EXPECT_LE(output_error(), error_limit(DType::kF32)) << option;
+    Lists written(lists.size());
+    reference_context().copy(tensor_of(written, kOddSparse.top_k),
+                             SafetensorsFile(folder / "out").tensor("topk_indices"));
+    EXPECT_EQ(written, lists) << option;
+    fs::remove(folder / "out");
+  };
+  run_matches("--use-topk");
+  run_matches("--unquantised-index");
+  expect_refusal(run + "--kv-dtype fp8_ds_mla", 1, "fp8_ds_mla needs kv_lora_rank=512");
+  EXPECT_THAT(attnkit("info case").out, HasSubstr("top 20 by 5 indexer heads"));
+  const std::string check = "check case --device cpu --dtype f32";
+  EXPECT_THAT(attnkit(check).out, HasSubstr("1 passed, 0 failed"));
+
+  // Rising scores put the keys that FP8 swaps far from the cut.
+  for (int i = 0; i < 45 * 45; ++i) io["index_scores"].values()[i] = i % 45;
+  write_io();
+  EXPECT_EQ(attnkit(check).status, 1);
+  // Attention is right for the case's lists, but the indexer chooses others.
+  io["index_scores"] = Array({45, 45}, 1);
+  for (int i = 0; i < std::ssize(lists); ++i) lists[i] = lists[i] < 0 ? -1 : i % kOddSparse.top_k;
+  io["output"] = sparse_reference(seeded_checkpoint(config), io["input"], {}, lists).output;
+  write_io();
+  EXPECT_EQ(attnkit(check).status, 1);
+
+  folder.write("case/config.json", with_fields(config, R"("indexer_types": ["shared"])"));
+  EXPECT_EQ(attnkit(check).status, 0);
+  expect_refusal(run, 1, "has no indexer and shares an earlier layer's selection");
+  run_matches("--use-topk");
+  io["output"].rows(44)[0] += 0.1;
+  write_io();
+  EXPECT_EQ(attnkit(check).status, 1);
+  for (const int entry : {0, 1}) {
+    lists[1] = entry;
+    write_io();
+    expect_refusal(run + "--use-topk", 1, entry == 0 ? "twice in row 0" : "position 1 in row 0");
+  }
 }
 
 TEST_F(CliTest, InfoListsDevicesAndLayers) {
