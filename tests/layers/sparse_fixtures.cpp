@@ -87,8 +87,8 @@ SparseResult SparseEngine::forward(const Batch& batch, const SparseCall& call, c
   const Tensor x = loaded.upload(input, layer.dtype());
   const Tensor y = loaded.upload(Array(x.shape(), NAN), layer.dtype());
   context.use_workspace(nullptr, 0);
-  context.reserve_workspace(
-      layer.workspace_bytes(context, rows, batch.offsets.size(0) - 1, positions_) - shortfall);
+  context.reserve_workspace(workspace.value_or(
+      layer.workspace_bytes(context, rows, batch.offsets.size(0) - 1, positions_)));
   layer.forward(context, batch, x, loaded.cache, y, {indices, call.reuse, call.force_sparse});
   context.copy(tensor_of(lists, top_k), indices);
   return {loaded.download(y), lists};

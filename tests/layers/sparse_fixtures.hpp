@@ -50,8 +50,8 @@ class SparseEngine {
 
   LoadedLayer loaded;
   std::int64_t top_k;
-  /// Taken off the workspace.
-  std::size_t shortfall = 0;
+  /// In place of what the layer asks for.
+  std::optional<std::size_t> workspace;
 
  private:
   int positions_;

@@ -211,13 +211,17 @@ TEST_P(SparseMlaLayerTest, ARecordedStepCrossesFromAllKeysToASelection) {
 }
 
 TEST_P(SparseMlaLayerTest, SelectionNeedsNoRoomForAllScores) {
-  constexpr int kPositions = 1 << 15;
+  constexpr int kPositions = 1 << 20;
   const Model& model = models()[1];
-  SparseEngine engine(context(), model.checkpoint, {DType::kF32}, 1, kPositions, kExactIndex);
+  SparseEngine engine(context(), model.checkpoint, {DType::kF32}, 1, kTokens, kExactIndex);
   Batch batch = engine.batch({kTokens}, {kTokens});
   batch.max_context.reset();
+  std::vector<int> pages(kPositions / 64, 1);
+  pages[0] = 0;
+  batch.kv_pages.pages = engine.loaded.upload(pages, {1, std::ssize(pages)});
+  engine.workspace = engine.loaded.layer.workspace_bytes(context(), kTokens, 1, kPositions);
   const SparseResult roomy = engine.forward(batch, {}, model.input);
-  engine.shortfall = sizeof(float) * (kTokens - 4) * kPositions;
+  *engine.workspace -= std::size_t{200} << 20;
   const SparseResult tight = engine.forward(batch, {}, model.input);
   EXPECT_TRUE(matches(tight, model.expected));
   EXPECT_TRUE(same_values(tight.output.values(), roomy.output.values()));
@@ -229,8 +233,14 @@ TEST_P(SparseMlaLayerTest, SelectionNeedsNoRoomForAllScores) {
   EXPECT_LT(bytes(131072), std::size_t{512} << 20);  // all scores would take 2 GiB
 }
 
-// Recomputes a call's last rows on the CPU in fp32, from a copy of the cache.
-void expect_tail_matches(SparseEngine& engine, SparseEngine& cpu, const Array& input, int context) {
+// On the CPU. The selection's rounds as the device does, so that few keys swap by chance.
+struct Judges {
+  SparseEngine attention;
+  SparseEngine selection;
+};
+
+// Recomputes a call's last rows from a copy of the cache.
+void expect_tail_matches(SparseEngine& engine, Judges& cpu, const Array& input, int context) {
   const auto length = static_cast<int>(input.tensor().size(0));
   const int tail = std::min(length, 4);
   const Layer& layer = engine.loaded.layer;
@@ -248,13 +258,15 @@ void expect_tail_matches(SparseEngine& engine, SparseEngine& cpu, const Array& i
   Lists lists(tail * engine.top_k);
   device.copy(tensor_of(lists, engine.top_k), indices.tensor().slice(0, length - tail, tail));
   for (const char* name : {"latent", "index"}) {
-    device.copy(cpu.loaded.cache.pool(name), engine.loaded.cache.pool(name));
+    for (SparseEngine* judge : {&cpu.attention, &cpu.selection}) {
+      device.copy(judge->loaded.cache.pool(name), engine.loaded.cache.pool(name));
+    }
   }
   const Array rows = rows_of(input, length - tail, tail);
   EXPECT_TRUE(close(engine.loaded.download(y.tensor().slice(0, length - tail, tail)),
-                    cpu.forward({{tail}, {context}, lists, /*reuse=*/true}, rows).output,
+                    cpu.attention.forward({{tail}, {context}, lists, /*reuse=*/true}, rows).output,
                     error_limit(DType::kBF16)));
-  EXPECT_GE(share_kept(lists, cpu.forward({{tail}, {context}}, rows).lists, engine.top_k),
+  EXPECT_GE(share_kept(lists, cpu.selection.forward({{tail}, {context}}, rows).lists, engine.top_k),
             kLeastKept);
 }
 
@@ -274,7 +286,8 @@ TEST_P(SparseMlaLayerTest, MatchesTheCpuAtReleasedSizesAndLongContexts) {
         seeded_checkpoint(sparse_mla_config(sizes, glm ? "glm_moe_dsa" : "deepseek_v32"));
     const CacheOptions format{.kv_dtype = glm ? DType::kU8 : DType::kBF16};
     SparseEngine engine(context(), checkpoint, {DType::kBF16}, 1, positions, format);
-    SparseEngine judge(cpu, checkpoint, {DType::kF32}, 1, positions, format);
+    Judges judge{{cpu, checkpoint, {DType::kF32}, 1, positions, format},
+                 {cpu, checkpoint, {DType::kBF16}, 1, positions, format}};
     const Array input = random_input(piece, sizes.hidden);
 
     expect_tail_matches(engine, judge, input, piece);
