@@ -40,6 +40,7 @@ add_library(attnkit SHARED
   src/ops/attention_ops.cpp
   src/ops/checker.cpp
   src/ops/delta_ops.cpp
+  src/ops/draft_checks.cpp
   src/ops/linear.cpp
   src/ops/paged_batch.cpp
   src/ops/public_ops.cpp

@@ -45,6 +45,8 @@ class CpuBackend final : public Backend, public SparseBackend {
   void delta_mixer(Step& step, const MixerCall& call) override {
     cpu::delta_mixer(machine_, step, call);
   }
+  void commit(Step& step, const CommitCall& call) override { cpu::commit(machine_, step, call); }
+  void fold(Step& step, const FoldCall& call) override { cpu::fold(machine_, step, call); }
   void inkling_prepare(Step& step, const InklingPrepareCall& call) override {
     cpu::inkling_prepare(machine_, step, call);
   }

@@ -6,6 +6,7 @@
 #define ATTNKIT_CPU_CONV_INL
 #endif
 
+#include "core/drafts.hpp"
 #include "cpu/math-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -50,23 +51,27 @@ inline void load_history(const HistoryPool& pool, const Sequence& sequence, int 
   load_row(row, run.count, to, padded);
 }
 
-/// Moves the history past the sequence's tokens. Every reader of the old one must have finished.
-inline void advance_history(const ConvPart& conv, const Rows& input, const Sequence& sequence,
-                            const ChannelRun& run) {
+/// Of the old history followed by the sequence's inputs, entries [first, end) go to the rows of
+/// `slot` that lie `dropped` earlier.
+struct HistorySpan {
+  int slot, first, end, dropped;
+};
+
+inline void store_history(const ConvPart& conv, const Rows& input, const Sequence& sequence,
+                          const ChannelRun& run, const HistorySpan& span) {
   const HistoryPool& pool = conv.history;
   const int old_rows = conv.width - 1;
-  const int dropped = sequence.speculative ? 1 : sequence.length;
   const int padded = round_up(run.count, kLanes);
   std::array<float, kMaxHeadDim> values;
   std::array<float, kMaxHeadDim> narrowed;
-  for (int index = dropped; index < old_rows + sequence.length; ++index) {
+  for (int index = span.first; index < span.end; ++index) {
     if (index < old_rows) {
       load_history(pool, sequence, index, run, values.data(), padded);
     } else {
       const Elements row = row_of(input, sequence.begin + index - old_rows, run.head);
       load_row(row + run.first_in_head, run.count, values.data(), padded);
     }
-    const Elements row = history_row(pool, sequence.slot, index - dropped, run);
+    const Elements row = history_row(pool, span.slot, index - span.dropped, run);
     if (pool.channel_stride == 1) {
       store_row(values.data(), run.count, row);
     } else {
@@ -75,6 +80,25 @@ inline void advance_history(const ConvPart& conv, const Rows& input, const Seque
       copy_strided(staged, 1, row.data, pool.channel_stride, run.count);
     }
   }
+}
+
+/// Saves the checkpoints of a live sequence, and moves its history past its tokens. Every reader of
+/// the old one must have finished.
+inline void advance_history(const ConvPart& conv, const Rows& input, const Sequences& sequences,
+                            int index, const ChannelRun& run) {
+  const Sequence sequence = sequence_with_drafts(sequences, index);
+  const int old_rows = conv.width - 1;
+  for_each_save_point(sequences, index, sequence, [&](const SavePoint& point) {
+    store_history(conv, input, sequence, run,
+                  {point.slot, point.length, point.length + old_rows, point.length});
+  });
+  const int dropped = sequence.speculative ? 1 : sequence.length;
+  HistorySpan span{sequence.slot, dropped, old_rows + sequence.length, dropped};
+  if (has_drafts(sequences, sequence)) {
+    span.first = sequence.fresh ? 0 : old_rows;
+    span.dropped = 0;
+  }
+  store_history(conv, input, sequence, run, span);
 }
 
 /// Slides along a sequence a chunk at a time. It only reads the history.
@@ -87,11 +111,12 @@ class Convolver {
         window_(arena, width - 1 + kChunkTokens, padded) {}
 
   void start(const ConvPart& conv, const Rows& input, const Sequence& sequence,
-             const ChannelRun& run) {
+             const Lineage& lineage, const ChannelRun& run) {
     conv_ = &conv;
     input_ = &input;
     run_ = run;
-    end_ = sequence.begin + sequence.length;
+    sequence_ = sequence;
+    lineage_ = lineage;
     load_taps();
     for (int index = 0; index < conv.width - 1; ++index) {
       load_history(conv.history, sequence, index, run, window_[index], padded_);
@@ -103,11 +128,14 @@ class Convolver {
     const int old_rows = conv_->width - 1;
     for (int t = 0; t < tokens; ++t) load_input(first + t, window_[old_rows + t]);
     for (int t = 0; t < tokens; ++t) {
+      if (lineage_.of_drafts()) load_ancestors(first + t - sequence_.begin, t);
       conv_->width == kCommonWidth ? filter(kCommonWidth, window_[t], output[t])
                                    : filter(conv_->width, window_[t], output[t]);
     }
     if (conv_->silu) activate<silu>(output.data, tokens * padded_);
-    if (first + tokens < end_) std::copy(window_[tokens], window_[tokens + old_rows], window_[0]);
+    if (first + tokens < sequence_.begin + sequence_.length) {
+      std::copy(window_[tokens], window_[tokens + old_rows], window_[0]);
+    }
   }
 
  private:
@@ -145,6 +173,18 @@ class Convolver {
     load_row({narrowed.data(), stored}, run_.count, to, padded_);
   }
 
+  // A draft that starts another branch needs other rows before it than the window holds.
+  void load_ancestors(int token, int first_row) const {
+    if (lineage_.parent(token) == token - 1) return;
+    const int old_rows = conv_->width - 1;
+    for (int row = first_row + old_rows - 1; row >= first_row; --row) {
+      token = lineage_.parent(token);
+      token >= 0
+          ? load_input(sequence_.begin + token, window_[row])
+          : load_history(conv_->history, sequence_, old_rows + token, run_, window_[row], padded_);
+    }
+  }
+
   HWY_INLINE void filter(int width, const float* window, float* HWY_RESTRICT output) const {
     const std::int64_t padded = padded_;
     const float* taps = taps_.data;
@@ -163,7 +203,8 @@ class Convolver {
   const ConvPart* conv_ = nullptr;
   const Rows* input_ = nullptr;
   ChannelRun run_;
-  int end_ = 0;
+  Sequence sequence_;
+  Lineage lineage_;
 };
 
 }  // namespace attnkit::cpu::HWY_NAMESPACE

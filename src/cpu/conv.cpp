@@ -22,8 +22,8 @@ class ConvTask {
         convolver_(arena, call.conv.width, padded(call)),
         output_(arena, kChunkTokens, padded(call)) {}
 
-  void run(const Sequence& sequence, const ChannelRun& run) {
-    convolver_.start(call_.conv, call_.input, sequence, run);
+  void run(int index, const Sequence& sequence, const ChannelRun& run) {
+    convolver_.start(call_.conv, call_.input, sequence, Lineage(call_.sequences, sequence), run);
     const int end = sequence.begin + sequence.length;
     for (int first = sequence.begin; first < end; first += kChunkTokens) {
       const int tokens = std::min(kChunkTokens, end - first);
@@ -35,7 +35,7 @@ class ConvTask {
                   row_of(call_.output, first + t, run.head) + run.first_in_head);
       }
     }
-    advance_history(call_.conv, call_.input, sequence, run);
+    advance_history(call_.conv, call_.input, call_.sequences, index, run);
   }
 
  private:
@@ -56,13 +56,14 @@ void run_conv(const Threads& threads, Step& step, const ConvCall& call) {
   const int runs_per_head = ceil_div(call.dim, kRunChannels);
   const std::int64_t runs = std::int64_t{call.heads} * runs_per_head;
   threads.parallel_for((call.sequences.count + 1) * runs, 1, [&](std::int64_t task, int thread) {
-    const Sequence sequence = sequence_or_tail(call.sequences, static_cast<int>(task / runs));
+    const auto index = static_cast<int>(task / runs);
+    const Sequence sequence = sequence_or_tail(call.sequences, index);
     const auto head = static_cast<int>(task % runs / runs_per_head);
     const int first = static_cast<int>(task % runs_per_head) * kRunChannels;
     const int count = std::min(kRunChannels, call.dim - first);
     if (sequence.live()) {
       Arena arena = arenas.of(thread);
-      ConvTask(arena, call).run(sequence, {head, first, head * call.dim + first, count});
+      ConvTask(arena, call).run(index, sequence, {head, first, head * call.dim + first, count});
     } else {
       zero_rows(call.output, sequence, head, first, count);
     }

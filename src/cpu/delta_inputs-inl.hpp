@@ -79,9 +79,9 @@ class HeadStream {
     }
   }
 
-  void start(const Sequence& sequence, int head) {
+  void start(const Sequence& sequence, const Lineage& lineage, int head) {
     head_ = head;
-    if (convolver_) convolver_->start(*conv_, rows_, sequence, whole_head(head, dim_));
+    if (convolver_) convolver_->start(*conv_, rows_, sequence, lineage, whole_head(head, dim_));
   }
 
   void next(int first, int tokens, const Matrix& to) const {
@@ -122,10 +122,11 @@ class ChunkReader {
     q_.prefetch_start(sequence, key_head);
     k_.prefetch_start(sequence, key_head);
     v_.prefetch_start(sequence, head);
-    q_.start(sequence, key_head);
-    k_.start(sequence, key_head);
-    v_.start(sequence, head);
-    channel_decay_.start(sequence, head);
+    const Lineage lineage(call_.sequences, sequence);
+    q_.start(sequence, lineage, key_head);
+    k_.start(sequence, lineage, key_head);
+    v_.start(sequence, lineage, head);
+    channel_decay_.start(sequence, lineage, head);
     const bool gated = call_.decay_gate != ops::DecayGate::kIdentity;
     rate_ = gated ? std::exp(call_.a_log[head]) : 0;
     if (gated && call_.per_channel) {

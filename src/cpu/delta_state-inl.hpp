@@ -47,6 +47,14 @@ class WorkingState {
                                         (shape.values + kSkew))) {}
 
   const Matrix& matrix() const { return matrix_; }
+  bool keys_last() const { return keys_last_; }
+
+  void copy(const WorkingState& other) {
+    keys_last_ = other.keys_last_;
+    matrix_.data = memory_;
+    matrix_.stride = other.matrix_.stride;
+    std::copy(other.matrix_[0], other.matrix_[keys_last_ ? shape_.values : shape_.keys], memory_);
+  }
 
   /// Starts from `pool`, or from zero if `fresh`. Keys may only be last here if they are there.
   void start(const PoolState& pool, bool fresh, bool keys_last) {

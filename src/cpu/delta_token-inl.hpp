@@ -11,7 +11,7 @@
 #define ATTNKIT_CPU_DELTA_TOKEN_INL
 #endif
 
-#include "cpu/delta_inputs-inl.hpp"
+#include "cpu/delta_ring-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
@@ -33,42 +33,69 @@ class TokenStep {
   }
 
   /// Both states have the padded shape and one type, and may be the same.
-  void apply(Elements old_state, Elements new_state, std::int64_t stride, bool keys_last) const {
+  void apply(Elements old_state, Elements new_state, std::int64_t stride, bool keys_last) {
+    run<true>(old_state, new_state, stride, keys_last, nullptr);
+  }
+
+  void apply(const WorkingState& state) {
+    const Elements data = floats_at(state.matrix().data);
+    apply(data, data, state.matrix().stride, state.keys_last());
+  }
+
+  /// Finds u and the output from a state that lacks `updates`, and leaves it as it is.
+  void peek(const PoolState& state, const RingUpdates& updates) {
+    run<false>(state.data, state.data, state.stride, state.keys_last, &updates);
+  }
+
+  void append(const RingUpdates& ring, int index) const {
+    ring.append(index, u_.data(), k_, decay_);
+  }
+
+ private:
+  template <bool kWrites>
+  void run(Elements old_state, Elements new_state, std::int64_t stride, bool keys_last,
+           const RingUpdates* updates) {
     old_state.visit([&]<class T>(const T* from) {
       T* to = static_cast<T*>(new_state.data);
       if (keys_last) {
         for (int value = 0; value < shape_.values; value += kRowBlock) {
-          update_rows(from + value * stride, to + value * stride, stride, value);
+          update_rows<kWrites>(from + value * stride, to + value * stride, stride, value, updates);
         }
       } else {
         for (int value = 0; value < shape_.values; value += kStripValues) {
-          update_strip(from + value, to + value, stride, value);
+          update_strip<kWrites>(from + value, to + value, stride, value, updates);
         }
       }
     });
   }
 
- private:
   // kRowBlock value channels, with keys along the lanes.
-  template <class T>
-  void update_rows(const T* from, T* to, std::int64_t stride, int value) const {
+  template <bool kWrites, class T>
+  void update_rows(const T* from, T* to, std::int64_t stride, int value,
+                   const RingUpdates* updates) {
     const int keys = shape_.keys;
     Vec with_k[kRowBlock];
     Vec with_q[kRowBlock];
     for (int r = 0; r < kRowBlock; ++r) with_k[r] = with_q[r] = zero();
     for (int i = 0; i < keys; i += kLanes) {
+      Vec s[kRowBlock];
       for (int r = 0; r < kRowBlock; ++r) {
         prefetch(from + (r + 2 * kRowBlock) * stride + i);
-        const Vec s = load(from + r * stride + i);
-        with_k[r] = hn::MulAdd(s, load(&decayed_k_[i]), with_k[r]);
-        with_q[r] = hn::MulAdd(s, load(&decayed_q_[i]), with_q[r]);
+        s[r] = load(from + r * stride + i);
+      }
+      if constexpr (!kWrites) updates->apply_to_rows(s, value, i);
+      for (int r = 0; r < kRowBlock; ++r) {
+        with_k[r] = hn::MulAdd(s[r], load(&decayed_k_[i]), with_k[r]);
+        with_q[r] = hn::MulAdd(s[r], load(&decayed_q_[i]), with_q[r]);
       }
     }
     Vec u[kRowBlock];
     for (int r = 0; r < kRowBlock; ++r) {
       u[r] = hn::Mul(splat(beta_), hn::Sub(splat(v_[value + r]), total(with_k[r])));
       output_[value + r] = hn::GetLane(hn::MulAdd(splat(k_dot_q_), u[r], total(with_q[r])));
+      u_[value + r] = hn::GetLane(u[r]);
     }
+    if constexpr (!kWrites) return;
     for (int i = 0; i < keys; i += kLanes) {
       const Vec k = load(k_ + i);
       const Vec decay = load(decay_ + i);
@@ -80,18 +107,23 @@ class TokenStep {
   }
 
   // kStripValues value channels, which lie along the lanes.
-  template <class T>
-  void update_strip(const T* from, T* to, std::int64_t stride, int value) const {
+  template <bool kWrites, class T>
+  void update_strip(const T* from, T* to, std::int64_t stride, int value,
+                    const RingUpdates* updates) {
     const int keys = shape_.keys;
     Vec with_k[kTileVectors];
     Vec with_q[kTileVectors];
     for (int c = 0; c < kTileVectors; ++c) with_k[c] = with_q[c] = zero();
     for (int key = 0; key < keys; ++key) {
+      Vec s[kTileVectors];
       for (int c = 0; c < kTileVectors; ++c) {
         prefetch(from + key * stride + kStripValues + c * kLanes);
-        const Vec s = load(from + key * stride + c * kLanes);
-        with_k[c] = hn::MulAdd(s, splat(decayed_k_[key]), with_k[c]);
-        with_q[c] = hn::MulAdd(s, splat(decayed_q_[key]), with_q[c]);
+        s[c] = load(from + key * stride + c * kLanes);
+      }
+      if constexpr (!kWrites) updates->apply_to_strip(s, value, key);
+      for (int c = 0; c < kTileVectors; ++c) {
+        with_k[c] = hn::MulAdd(s[c], splat(decayed_k_[key]), with_k[c]);
+        with_q[c] = hn::MulAdd(s[c], splat(decayed_q_[key]), with_q[c]);
       }
     }
     Vec u[kTileVectors];
@@ -99,7 +131,9 @@ class TokenStep {
       const int at = value + c * kLanes;
       u[c] = hn::Mul(splat(beta_), hn::Sub(load(v_ + at), with_k[c]));
       store(hn::MulAdd(splat(k_dot_q_), u[c], with_q[c]), output_ + at);
+      store(u[c], &u_[at]);
     }
+    if constexpr (!kWrites) return;
     for (int key = 0; key < keys; ++key) {
       const Vec k = splat(k_[key]);
       const Vec decay = splat(decay_[key]);
@@ -112,6 +146,7 @@ class TokenStep {
 
   HWY_ALIGN std::array<float, kMaxHeadDim> decayed_k_;
   HWY_ALIGN std::array<float, kMaxHeadDim> decayed_q_;
+  HWY_ALIGN std::array<float, kMaxHeadDim> u_;
   HeadShape shape_;
   const float* k_;
   const float* v_;

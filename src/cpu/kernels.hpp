@@ -20,6 +20,8 @@ void causal_conv(const Machine& machine, Step& step, const ConvCall& call);
 void delta_rule(const Machine& machine, Step& step, const DeltaRuleCall& call);
 void gated_norm(const Machine& machine, Step& step, const NormCall& call);
 void delta_mixer(const Machine& machine, Step& step, const MixerCall& call);
+void commit(const Machine& machine, Step& step, const CommitCall& call);
+void fold(const Machine& machine, Step& step, const FoldCall& call);
 void inkling_prepare(const Machine& machine, Step& step, const InklingPrepareCall& call);
 void paged_attention(const Machine& machine, Step& step, const PagedAttentionCall& call);
 void rotate(const Machine& machine, Step& step, const RotateCall& call);

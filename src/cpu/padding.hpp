@@ -4,12 +4,13 @@
 #include <cstring>
 
 #include "core/calls.hpp"
+#include "core/drafts.hpp"
 
 namespace attnkit::cpu {
 
-/// Like Sequences::at, but index `count` gives the rows after the last sequence, as padding.
+/// Like sequence_with_drafts, but index `count` gives the rows after the last sequence, as padding.
 inline Sequence sequence_or_tail(const Sequences& sequences, int index) {
-  if (index < sequences.count) return sequences.at(index);
+  if (index < sequences.count) return sequence_with_drafts(sequences, index);
   const int begin = sequences.boundary(sequences.count);
   return {.begin = begin, .length = sequences.rows - begin, .padding = true};
 }

@@ -13,6 +13,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/linear.hpp"
 #include "cuda/recording.hpp"
+#include "cuda/recurrent/routes.hpp"
 #include "cuda/sparse_backend.hpp"
 #include "cuda/status.hpp"
 
@@ -32,6 +33,8 @@ class CudaBackend final : public Backend {
     load_indexed_copy();
     load_recurrent_kernels();
     load_general_recurrent_kernel();
+    load_deferred_kernels();
+    load_pool_kernels();
     load_chunked_kernels(gpu());
     load_attention_kernels(gpu());
   }
@@ -99,13 +102,7 @@ class CudaBackend final : public Backend {
 
   void delta_rule(Step& step, const DeltaRuleCall& call) override {
     const DeviceGuard guard(index_);
-    const RuleRoute route = choose_rule(call, chunked_declines(gpu(), call), step.log);
-    if (route.recurrent == RecurrentKernel::kGeneral) {
-      run_general_recurrent(step, gpu(), call, route);
-    } else {
-      run_recurrent(step, gpu(), call, route);
-    }
-    if (route.chunked) run_chunked(step, gpu(), call);
+    run_rule(step, gpu(), call, choose_rule(call, chunked_declines(gpu(), call), step.log));
   }
 
   void delta_mixer(Step& step, const MixerCall& call) override {
@@ -116,8 +113,19 @@ class CudaBackend final : public Backend {
       Backend::delta_mixer(step, call);
       return;
     }
-    run_recurrent(step, gpu(), call, *route);
-    if (route->chunked) run_chunked(step, gpu(), call);
+    run_mixer(step, gpu(), call, *route);
+  }
+
+  void commit(Step& step, const CommitCall& call) override {
+    const DeviceGuard guard(index_);
+    step.log.ran("cuda.commit");
+    run_commit(step, gpu(), call);
+  }
+
+  void fold(Step& step, const FoldCall& call) override {
+    const DeviceGuard guard(index_);
+    step.log.ran("cuda.fold");
+    run_fold(step, gpu(), call);
   }
 
   void indexed_copy(Step& step, const IndexedCopyCall& call) override {

@@ -23,6 +23,11 @@ const char* registers_decline(const DeltaRuleCall& call) {
   if (!aligned(pool.data, pool.dtype, {pool.slot_stride, pool.head_stride, line_stride}, 4)) {
     return "the state pool is not aligned to 4 elements";
   }
+  if (!aligned(call.ring.data, call.ring.dtype, {call.ring.slot_stride}, 4)) {
+    return "the ring is not aligned to 4 elements";
+  }
+  if (ring_copy_bytes(call.ring) > kMaxRingCopyBytes)
+    return "the ring has room for too many drafts";
   return line_stride > kMaxLineStride ? "the rows of a state lie too far apart" : nullptr;
 }
 
@@ -81,8 +86,9 @@ RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, Ke
   const char* refusal = useless != nullptr ? useless : chunked_refusal;
   if (refusal != nullptr) log.declined("cuda.chunked", refusal);
   const bool chunked = refusal == nullptr;
-  if (accepts(log, "cuda.recurrent", registers_decline(call))) {
-    return {RecurrentKernel::kTuned, chunked};
+  const bool ring = call.ring.exists();
+  if (accepts(log, ring ? "cuda.recurrent_ring" : "cuda.recurrent", registers_decline(call))) {
+    return {ring ? RecurrentKernel::kDeferred : RecurrentKernel::kTuned, chunked};
   }
   log.ran("cuda.recurrent_general");
   return {RecurrentKernel::kGeneral, chunked};
@@ -93,11 +99,14 @@ std::optional<MixerRoute> choose_mixer(const Gpu& gpu, const MixerCall& call,
   const char* useless = chunks_are_useless(call.rule.sequences);
   const char* no_chunks = useless != nullptr ? useless : chunked_refusal;
   if (no_chunks != nullptr) log.declined("cuda.chunked_mixer", no_chunks);
-  // Composed, long sequences may still reach the chunked delta rule.
-  if (useless == nullptr && chunked_refusal != nullptr) return std::nullopt;
+  // Composed, long sequences may still reach the chunked delta rule. That rounds differently, so
+  // for the same bits in any batch, short ones are composed even when they come alone.
+  if ((useless == nullptr || gpu.batch_invariant) && chunked_refusal != nullptr)
+    return std::nullopt;
   const char* refusal = registers_decline(call.rule);
   if (refusal == nullptr) refusal = width_declines(call.q_conv);
-  if (!accepts(log, "cuda.recurrent_mixer", refusal)) return std::nullopt;
+  const char* name = call.rule.ring.exists() ? "cuda.recurrent_mixer_ring" : "cuda.recurrent_mixer";
+  if (!accepts(log, name, refusal)) return std::nullopt;
   return MixerRoute{cluster_blocks(gpu, call.rule), no_chunks == nullptr};
 }
 

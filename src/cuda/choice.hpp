@@ -17,6 +17,13 @@ constexpr int kTunedHeadDim = 128;
 /// The widest filter of the fast convolution and of the fused mixer.
 constexpr int kTunedConvWidth = 4;
 
+/// The deferred kernel copies a head's ring to shared memory, of which some GPUs have 99 KB.
+constexpr int kMaxRingCopyBytes = 84 * 1024;
+
+inline int ring_copy_bytes(const RingPool& ring) {
+  return ring.exists() ? (ring.rows - 1) * ring.width * static_cast<int>(sizeof(float)) : 0;
+}
+
 /// Throws kUnsupported, naming the GPU, if no kernel runs on it.
 void require_supported(const Gpu& gpu, std::string_view name);
 
@@ -35,12 +42,14 @@ const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs);
 
 enum class RecurrentKernel : std::uint8_t {
   kTuned,
-  kGeneral,  // any size and alignment
+  kDeferred,  // its counterpart on a ring
+  kGeneral,   // any size and alignment
 };
 
 struct RuleRoute {
   RecurrentKernel recurrent = RecurrentKernel::kGeneral;
   bool chunked = false;  // the chunked kernels take the sequences that `is_chunked` selects
+  bool tails = false;    // this is the later pass over their checkpoints; see cuda/tails.cuh
 };
 
 /// `chunked_refusal` is what `chunked_declines` says of the call.
@@ -51,6 +60,7 @@ struct MixerRoute {
   /// divide them.
   int cluster_blocks = 1;
   bool chunked = false;
+  bool tails = false;
 };
 
 /// Nothing if the mixer has to be composed of the plain operations.

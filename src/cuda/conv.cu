@@ -3,12 +3,13 @@
 // Only a sequence's first width - 1 tokens see its history. One kernel gives them, and the
 // history's update, to a single thread per channel, so nothing can read a history that was already
 // replaced. The other takes all remaining rows in tiles, reads nothing but the input, and zeroes
-// padding.
+// padding. Drafts and checkpoints have kernels of their own.
 #include <type_traits>
 
 #include "cuda/conv_window.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/tails.cuh"
 #include "cuda/threads.cuh"
 
 namespace attnkit::cuda {
@@ -40,6 +41,10 @@ struct Channels {
               per_thread),
         input(call.input.offset(0, first / call.dim) + first % call.dim),
         output(call.output.offset(0, first / call.dim) + first % call.dim) {}
+
+  __device__ float load(const ConvCall& call, std::int64_t row) const {
+    return load_float(call.input.data, call.input.dtype, input + row * call.input.token_stride);
+  }
 };
 
 template <int kWidth>
@@ -76,6 +81,66 @@ __global__ void __launch_bounds__(kThreads) conv_starts(const __grid_constant__ 
     if (++token >= past && !sequence.speculative) token = max(token, sequence.length - past);
     if (token < sequence.length) raw = load(token);
   }
+}
+
+// It follows conv_tiles, which takes drafts for padding.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads) conv_drafts(const __grid_constant__ ConvCall call) {
+  const Channels channel(call, 1);
+  wait_for_earlier_kernels();
+  if (channel.first >= call.heads * call.dim) return;
+  const Sequence sequence =
+      sequence_with_drafts(call.sequences, blockIdx.x / channel_blocks(call, 1));
+  if (!sequence.live() || !sequence.speculative) return;
+  const ConvPart& conv = call.conv;
+  const Lineage lineage(call.sequences, sequence);
+  const auto input_of = [&](int token) { return channel.load(call, sequence.begin + token); };
+  ConvWindow<kWidth> window;
+  window.load_filter(conv, channel.first);
+  window.resume(conv, window.load_history(conv, sequence, channel.first));
+  for (int token = 0; token < sequence.length; ++token) {
+    if (lineage.parent(token) != token - 1) {
+      window.branch(conv, sequence, lineage, token, channel.first, input_of);
+    }
+    const std::int64_t row = sequence.begin + token;
+    store_float(call.output.data, call.output.dtype,
+                channel.output + row * call.output.token_stride,
+                window.convolve(conv, round_to(input_of(token), conv.history.dtype)));
+    window.store_draft(conv, sequence, token, channel.first);
+  }
+}
+
+struct HistoryParams {
+  ConvCall call;
+  bool before_tails;  // a chunked sequence's tails will convolve their own tokens
+};
+
+// It precedes whatever replaces the sequence's own history.
+__global__ void __launch_bounds__(kThreads)
+    save_histories(const __grid_constant__ HistoryParams params) {
+  const ConvCall& call = params.call;
+  const Channels channel(call, 1);
+  const int index = blockIdx.x / channel_blocks(call, 1);
+  wait_for_earlier_kernels();
+  if (channel.first >= call.heads * call.dim) return;
+  const Sequence sequence = call.sequences.at(index);
+  const HistoryPool& pool = call.conv.history;
+  const int past = call.conv.width - 1;
+  for_each_save_point(call.sequences, index, sequence, [&](const SavePoint& point) {
+    const bool has_tail = params.before_tails && is_chunked(sequence);
+    const int length = has_tail ? scanned_length(sequence, point) : point.length;
+#pragma unroll 1
+    for (int row = 0; row < past; ++row) {
+      float input = 0;
+      if (length + row >= past) {
+        input = channel.load(call, sequence.begin + length + row - past);
+      } else if (!sequence.fresh) {
+        input = load_float(pool.data, pool.dtype,
+                           pool.offset(sequence.slot, length + row, channel.first));
+      }
+      store_float(pool.data, pool.dtype, pool.offset(point.slot, row, channel.first), input);
+    }
+  });
 }
 
 // The first sequence that ends after `row`, or `count` if there is none.
@@ -167,8 +232,17 @@ __global__ void __launch_bounds__(kThreads, 4) conv_tiles(const __grid_constant_
 void load_conv_kernels() {
   for_each_access([]<class Io>(Io) {
     load(conv_starts<kWidthFor<Io>>);
+    load(conv_drafts<kWidthFor<Io>>);
     load(conv_tiles<Io>);
   });
+  load(save_histories);
+}
+
+void run_save_histories(const Step& step, const Gpu& gpu, const ConvCall& call, bool before_tails) {
+  if (call.sequences.checkpoint_columns == 0) return;
+  launch(step, gpu, save_histories,
+         {std::int64_t{call.sequences.count} * channel_blocks(call, 1), kThreads},
+         HistoryParams{call, before_tails});
 }
 
 void run_conv(const Step& step, const Gpu& gpu, const ConvCall& call, Access access) {
@@ -176,9 +250,11 @@ void run_conv(const Step& step, const Gpu& gpu, const ConvCall& call, Access acc
     const std::int64_t tiles = ceil_div(call.sequences.rows, tile_rows(call.sequences));
     const std::int64_t sequences = call.sequences.count;
     launch(step, gpu, conv_tiles<Io>, {tiles * channel_blocks(call, Io::kLength), kThreads}, call);
-    launch(step, gpu, conv_starts<kWidthFor<Io>>, {sequences * channel_blocks(call, 1), kThreads},
-           call);
+    const Grid by_sequence{sequences * channel_blocks(call, 1), kThreads};
+    launch(step, gpu, conv_starts<kWidthFor<Io>>, by_sequence, call);
+    if (call.sequences.drafts) launch(step, gpu, conv_drafts<kWidthFor<Io>>, by_sequence, call);
   };
+  run_save_histories(step, gpu, call, false);
   access == Access::kVector ? with_vector(call.input.dtype, run) : run(Scalar());
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/calls.hpp"
+#include "core/drafts.hpp"
 #include "cuda/elements.cuh"
 #include "cuda/gates.cuh"
 
@@ -81,6 +82,36 @@ class alignas(16) ConvWindow {
     for (int i = 0; i < kPast; ++i) {
       if (row + i < unused(conv)) continue;
       store_float(pool.data, pool.dtype, first + i * pool.row_stride, past_[i]);
+    }
+  }
+
+  /// Takes the ancestors of `token` as the latest inputs. `input_of` loads those within the call.
+  template <class InputOf>
+  __device__ void branch(const ConvPart& conv, const Sequence& sequence, const Lineage& lineage,
+                         int token, int channel, const InputOf& input_of) {
+    const HistoryPool& pool = conv.history;
+#pragma unroll
+    for (int i = kPast - 1; i >= 0; --i) {
+      if (i < unused(conv)) continue;
+      token = lineage.parent(token);
+      if (token >= 0) {
+        past_[i] = round_to(input_of(token), pool.dtype);
+      } else {
+        const std::int64_t at = pool.offset(sequence.slot, conv.width - 1 + token, channel);
+        past_[i] = sequence.fresh ? 0 : load_float(pool.data, pool.dtype, at);
+      }
+    }
+  }
+
+  /// Stores the latest input where a commit finds it. A fresh sequence's history becomes zeros.
+  __device__ void store_draft(const ConvPart& conv, const Sequence& sequence, int token,
+                              int channel) const {
+    const HistoryPool& pool = conv.history;
+    const int own_row = conv.width - 1 + token;
+#pragma unroll 1
+    for (int row = sequence.fresh && token == 0 ? 0 : own_row; row <= own_row; ++row) {
+      store_float(pool.data, pool.dtype, pool.offset(sequence.slot, row, channel),
+                  row == own_row ? past_[kPast - 1] : 0);
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/context_state.hpp"
 #include "core/elements.hpp"
+#include "core/ring.hpp"
 #include "layers/projection.hpp"
 #include "ops/checker.hpp"
 #include "ops/step_ops.hpp"
@@ -34,16 +35,19 @@ DeltaConfig DeltaConfig::share(int ranks) const {
 CacheSpec DeltaConfig::cache_spec(const CacheOptions& options, DType working_type) const {
   const std::int64_t slots = options.slots;
   require(slots >= 0 && slots <= INT_MAX, "slots must be from 0 to ", INT_MAX, ", got ", slots);
-  require(options.draft_tokens >= 0 && options.draft_tokens <= kMaxDraftTokens,
-          "draft_tokens must be from 0 to ", kMaxDraftTokens, ", got ", options.draft_tokens);
+  const std::int64_t most_drafts = options.deferred ? kMaxDrafts - 1 : kMaxDraftTokens;
+  require(options.draft_tokens >= 0 && options.draft_tokens <= most_drafts,
+          "draft_tokens must be from 0 to ", most_drafts, ", got ", options.draft_tokens);
   const DType widest = working_type == DType::kF64 ? DType::kF64 : DType::kF32;
   const DType state_type = options.state_dtype.value_or(widest);
   require(is_floating(state_type) && size_of(state_type) <= size_of(widest),
           "state_dtype must be bf16, f16 or f32, got ", state_type);
 
   CacheSpec spec{{}, options.state_order};
+  // A commit may keep none of the tokens, so there the first needs a row too.
+  const auto drafts = static_cast<int>(options.draft_tokens) + (options.deferred ? 1 : 0);
   const auto add_conv = [&](const char* name, std::int64_t channels) {
-    const std::int64_t rows = sizes.conv_width - 1 + options.draft_tokens;
+    const std::int64_t rows = sizes.conv_width - 1 + drafts;
     spec.pools.push_back({name, working_type, {slots, rows, channels}});
   };
   if (joined_conv_pool) {
@@ -57,6 +61,11 @@ CacheSpec DeltaConfig::cache_spec(const CacheOptions& options, DType working_typ
                         options.state_order == StateOrder::kValueKey
                             ? Dims{slots, sizes.value_heads, sizes.value_dim, sizes.key_dim}
                             : Dims{slots, sizes.value_heads, sizes.key_dim, sizes.value_dim}});
+  if (options.deferred) {
+    const int width = ring_width(static_cast<int>(sizes.key_dim), static_cast<int>(sizes.value_dim),
+                                 channel_decay);
+    spec.pools.push_back({"ring", widest, {slots, sizes.value_heads, ring_rows(drafts), width}});
+  }
   return spec;
 }
 
@@ -91,6 +100,12 @@ void DeltaMixer::take_pools(const Step& step, const Cache& cache, ops::DeltaMixe
                                        {"value_heads", sizes.value_heads},
                                        keys_last ? values : keys,
                                        keys_last ? keys : values});
+  if (cache.contains("ring")) {
+    args.rule.ring = pool("ring", {{"slots", args.rule.state.size(0)},
+                                   {"value_heads", sizes.value_heads},
+                                   {"rows"},
+                                   {"width"}});
+  }
 
   const auto history = [&](const char* name, std::int64_t channels) {
     return pool(
@@ -138,6 +153,25 @@ Tensor DeltaMixer::operator()(Step& step, const Batch& batch, const DeltaInputs&
   take_pools(step, cache, args);
   ops::delta_mixer(step, batch, args);
   return output;
+}
+
+void DeltaMixer::commit(Step& step, const Batch& batch, const Tensor& kept,
+                        const Cache& cache) const {
+  require(cache.contains("ring"), "commit needs a deferred cache, which has the pool 'ring'");
+  ops::DeltaMixerArgs pools;
+  take_pools(step, cache, pools);
+  ops::commit(step, batch,
+              {kept,
+               pools.rule.ring,
+               {pools.q_history, pools.k_history, pools.v_history},
+               config_.sizes.conv_width});
+}
+
+void DeltaMixer::fold(Step& step, const Tensor& slots, const Cache& cache) const {
+  if (!cache.contains("ring")) return;
+  ops::DeltaMixerArgs pools;
+  take_pools(step, cache, pools);
+  ops::fold(step, {slots, pools.rule.state, pools.rule.state_order, pools.rule.ring});
 }
 
 }  // namespace attnkit

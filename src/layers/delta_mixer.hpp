@@ -56,6 +56,8 @@ class DeltaMixer {
   /// Returns [tokens, values] in the workspace.
   Tensor operator()(Step& step, const Batch& batch, const DeltaInputs& inputs,
                     const Cache& cache) const;
+  void commit(Step& step, const Batch& batch, const Tensor& kept, const Cache& cache) const;
+  void fold(Step& step, const Tensor& slots, const Cache& cache) const;
 
  private:
   void take_pools(const Step& step, const Cache& cache, ops::DeltaMixerArgs& args) const;

@@ -38,6 +38,15 @@ class KdaLayer final : public detail::LayerBody {
     ops::linear(step, mixer_(step, batch, inputs, cache), out_.matrix(), output);
   }
 
+  void commit(Step& step, const Batch& batch, const Tensor& kept,
+              const Cache& cache) const override {
+    mixer_.commit(step, batch, kept, cache);
+  }
+
+  void fold(Step& step, const Tensor& slots, const Cache& cache) const override {
+    mixer_.fold(step, slots, cache);
+  }
+
  private:
   enum InputPart : std::uint8_t { kQ, kK, kV, kDecayFactor, kGateFactor, kBeta };
 

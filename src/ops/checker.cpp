@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "core/backend.hpp"
+#include "core/drafts.hpp"
 #include "core/elements.hpp"
+#include "ops/draft_checks.hpp"
 
 namespace attnkit::ops {
 namespace {
@@ -32,6 +34,22 @@ bool matches(const Dims& shape, std::initializer_list<Axis> axes) {
                     [](std::int64_t size, const Axis& axis) {
                       return axis.size == Axis::kAny || axis.size == size;
                     });
+}
+
+void check_checkpoints(const Checker& check, const Batch& batch, Sequences& sequences) {
+  if (!batch.checkpoint_lengths.defined() && !batch.checkpoint_slots.defined()) return;
+  const auto table = [&](const char* name, const Tensor& tensor, Axis columns) {
+    check.shape(name, tensor, {{"sequences", sequences.count}, columns});
+    check.dtype(name, tensor, DType::kI32);
+    check.that(tensor.is_contiguous(), name, " must be contiguous, got strides ", tensor.strides());
+    return static_cast<const std::int32_t*>(check.contents(tensor));
+  };
+  sequences.checkpoint_lengths =
+      table("batch.checkpoint_lengths", batch.checkpoint_lengths, {"checkpoints"});
+  sequences.checkpoint_columns = check.count("the width of batch.checkpoint_lengths",
+                                             batch.checkpoint_lengths.size(1), 0, kMaxSlotColumns);
+  sequences.checkpoint_slots = table("batch.checkpoint_slots", batch.checkpoint_slots,
+                                     {"checkpoints", sequences.checkpoint_columns});
 }
 
 }  // namespace
@@ -173,8 +191,16 @@ Sequences Checker::sequences(const Batch& batch, std::int64_t rows, std::int64_t
     result.accepted = static_cast<const std::int32_t*>(
         list("batch.accepted", batch.accepted, per_sequence, DType::kI32));
   }
+  if (batch.parents.defined()) {
+    that(!result.speculation, "give batch.accepted or batch.parents, not both");
+    result.parents = static_cast<const std::int32_t*>(
+        list("batch.parents", batch.parents, {"tokens", rows}, DType::kI32));
+    result.speculation = result.drafts = true;
+    result.max_drafts = kMaxDrafts;
+  }
+  check_checkpoints(*this, batch, result);
   if (batch.speculative.defined()) {
-    that(result.speculation, "batch.speculative needs batch.accepted");
+    that(result.speculation, "batch.speculative needs batch.accepted or batch.parents");
     result.speculative = static_cast<const std::uint8_t*>(
         list("batch.speculative", batch.speculative, per_sequence, DType::kBool));
   }
@@ -190,15 +216,20 @@ void Checker::batch_contents(const Sequences& sequences) const {
   for (int i = 0; i < sequences.count; ++i) {
     const Sequence sequence = sequences.at(i);
     const std::int32_t* row = sequences.slots + i * sequences.slot_row_stride;
-    if (sequence.length == 0 || row[0] < sequences.first_slot) continue;
-    if (sequence.speculative) {
+    if (row[0] < sequences.first_slot) continue;
+    check_draft_contents(*this, sequences, i);
+    if (sequence.length == 0) continue;
+    for_each_save_point(sequences, i, sequence,
+                        [](const SavePoint& point) { used_slots.push_back(point.slot); });
+    const bool slot_per_token = sequence.speculative && !sequences.drafts;
+    if (slot_per_token) {
       that(sequence.length <= sequences.slot_columns, "speculative sequence ", i, " has ",
            sequence.length, " tokens, but batch.slots has ", sequences.slot_columns, " columns");
       that(sequences.accepted[i] >= 0 && sequences.accepted[i] <= sequences.slot_columns,
            "batch.accepted[", i, "] must be from 0 to ", sequences.slot_columns, ", got ",
            sequences.accepted[i]);
     }
-    const int written = sequence.speculative ? sequence.length : 1;
+    const int written = slot_per_token ? sequence.length : 1;
     for (int column = 0; column < std::max(written, sequence.resume_row + 1); ++column) {
       if (column >= written && column != sequence.resume_row) continue;
       const int slot = row[column * sequences.slot_column_stride];
@@ -211,7 +242,9 @@ void Checker::batch_contents(const Sequences& sequences) const {
   }
   std::sort(used_slots.begin(), used_slots.end());
   const auto repeated = std::adjacent_find(used_slots.begin(), used_slots.end());
-  if (repeated != used_slots.end()) that(false, "batch.slots uses slot ", *repeated, " twice");
+  if (repeated == used_slots.end()) return;
+  that(false, sequences.checkpoint_columns > 0 ? "with its checkpoints, " : "",
+       "batch.slots uses slot ", *repeated, " twice");
 }
 
 }  // namespace attnkit::ops

@@ -19,6 +19,14 @@ void delta_mixer(Context& context, const Batch& batch, const DeltaMixerArgs& arg
   run_step(context, "delta_mixer", [&](Step& step) { delta_mixer(step, batch, args); });
 }
 
+void commit(Context& context, const Batch& batch, const CommitArgs& args) {
+  run_step(context, "commit", [&](Step& step) { commit(step, batch, args); });
+}
+
+void fold(Context& context, const FoldArgs& args) {
+  run_step(context, "fold", [&](Step& step) { fold(step, args); });
+}
+
 void inkling_prepare(Context& context, const Batch& batch, const InklingPrepareArgs& args) {
   run_step(context, "inkling_prepare", [&](Step& step) { inkling_prepare(step, batch, args); });
 }

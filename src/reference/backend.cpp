@@ -47,6 +47,14 @@ class ReferenceBackend final : public Backend, public SparseBackend {
     run(step, "reference_delta_rule", reference::delta_rule, call);
   }
 
+  void commit(Step& step, const CommitCall& call) override {
+    run(step, "reference_commit", reference::commit, call);
+  }
+
+  void fold(Step& step, const FoldCall& call) override {
+    run(step, "reference_fold", reference::fold, call);
+  }
+
   void gated_norm(Step& step, const NormCall& call) override {
     run(step, "reference_gated_norm", reference::gated_norm, call);
   }

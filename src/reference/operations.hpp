@@ -15,6 +15,8 @@ std::unique_ptr<PackedMatrix> pack(std::span<const Tensor> blocks);
 void linear(const LinearCall& call);
 void causal_conv(const ConvCall& call);
 void delta_rule(const DeltaRuleCall& call);
+void commit(const CommitCall& call);
+void fold(const FoldCall& call);
 void gated_norm(const NormCall& call);
 void inkling_prepare(const InklingPrepareCall& call);
 void paged_attention(const PagedAttentionCall& call);

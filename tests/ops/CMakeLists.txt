@@ -13,6 +13,9 @@ attnkit_add_test(attnkit_ops_tests
   workspace_test.cpp)
 target_link_libraries(attnkit_ops_tests PRIVATE attnkit_ops_rig)
 
+attnkit_add_test(attnkit_serving_tests serving_rig.cpp serving_test.cpp)
+target_link_libraries(attnkit_serving_tests PRIVATE attnkit_ops_rig)
+
 if(TARGET attnkit_cli)
   attnkit_add_test(attnkit_bench_tests bench_cases_test.cpp
     ${PROJECT_SOURCE_DIR}/src/cli/bench/cases.cpp)

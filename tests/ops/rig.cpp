@@ -12,25 +12,11 @@
 namespace attnkit::test {
 namespace {
 
-constexpr double kStressLimit = 1e-4;
-constexpr double kBf16PoolLimit = 4e-2;  // once the pool has been rounded between calls
 // A limit holds for a whole tensor. Parts are checked too, so that a long sequence cannot hide a
 // wrong short one, with room for the scatter of a small sample.
 constexpr double kPartScatter = 2;
 constexpr int kLongestStepped = 8;  // on a GPU, longer sequences go to the chunked kernels
 constexpr std::size_t kMostPartsShown = 8;
-
-Config oracle_config(Config config) {
-  // The history's type is part of the definition: inputs are rounded to it.
-  config.history_dtype = config.history_dtype.value_or(config.dtype);
-  config.dtype = config.state_dtype = DType::kF64;
-  config.f32_decay = config.f32_beta = false;
-  config.layout = Layout::kSeparate;
-  config.state_order = StateOrder::kValueKey;
-  config.unaligned = config.history_channels_first = config.three_histories = false;
-  config.slot_gap = 0;
-  return config;
-}
 
 // The errors of equal parts of two runs of values, to show where a fault lies.
 std::string errors_by_part(std::span<const double> actual, std::span<const double> expected,
@@ -66,6 +52,19 @@ void report(const std::vector<std::string>& faults) {
 }
 
 }  // namespace
+
+Config oracle_config(Config config) {
+  // The history's type is part of the definition: inputs are rounded to it.
+  config.history_dtype = config.history_dtype.value_or(config.dtype);
+  config.dtype = config.state_dtype = DType::kF64;
+  config.f32_decay = config.f32_beta = false;
+  config.layout = Layout::kSeparate;
+  config.state_order = StateOrder::kValueKey;
+  config.unaligned = config.history_channels_first = config.three_histories = config.deferred =
+      false;
+  config.slot_gap = 0;
+  return config;
+}
 
 Rig::Rig(Context& context, const Config& config)
     : context_(context), config_(config), weights_(random_weights(config, random_)) {

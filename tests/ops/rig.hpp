@@ -7,6 +7,12 @@
 
 namespace attnkit::test {
 
+constexpr double kStressLimit = 1e-4;
+constexpr double kBf16PoolLimit = 4e-2;  // once the pool has been rounded between calls
+
+/// The same operation on compact fp64 tensors, for the reference.
+Config oracle_config(Config config);
+
 struct Outputs {
   Array actual;
   Array expected;

@@ -89,6 +89,18 @@ void Runner::place_pools(const Array& history, const Array& state) {
     state_ = keys_last ? host_.rule.state : host_.rule.state.transpose(2, 3);
     convert(state_, state.tensor());
   }
+  if (c.op != Op::kConv && c.deferred) {
+    ops::DeltaRuleArgs rule = host_.rule;
+    decay_of(rule, c) = state_;
+    const Dims shape = ops::ring_shape(rule, c.drafts);
+    host_.rule.ring = allocate_pool("the ring", DType::kF32, {shape[1], shape[2], shape[3]});
+    // Only the headers are cleared, so a read of any other unwritten row shows.
+    for (int slot = 0; slot < c.slots; ++slot) {
+      if (std::ranges::count(c.nan_slots, slot) > 0) continue;
+      convert(host_.rule.ring.select(0, slot).select(1, 0),
+              Array(Dims{shape[1], shape[3]}).tensor());
+    }
+  }
   const auto history_pool = [&](std::int64_t channels) {
     const std::int64_t rows = history.tensor().size(1);
     const DType dtype = c.history_dtype.value_or(c.dtype);
@@ -201,7 +213,7 @@ void Runner::place_batch(const Call& call) {
     ints(offsets)[i + 1] = ints(offsets)[i] + piece.length;
     ints(accepted)[i] = piece.accepted.value_or(2);  // a plain sequence must ignore it
     static_cast<bool*>(has_state.data())[i] = !piece.fresh;
-    static_cast<bool*>(speculative.data())[i] = piece.accepted.has_value();
+    static_cast<bool*>(speculative.data())[i] = piece.accepted || !piece.parents.empty();
     for (int column = 0; column < std::ssize(piece.slots); ++column) {
       *ints(slots.select(0, i).select(0, column)) = piece.slots[column];
     }
@@ -214,9 +226,58 @@ void Runner::place_batch(const Call& call) {
                  .slot_zero_is_padding = call.slot_zero_is_padding};
   if (std::ranges::any_of(call.pieces, &Piece::fresh)) host_batch_.has_state = has_state;
   if (drafting > 0) host_batch_.accepted = accepted;
-  if (drafting > 0 && drafting < count) host_batch_.speculative = speculative;
+  place_drafts_and_checkpoints(call);
+  const auto is_plain = [](const Piece& piece) { return !piece.accepted && piece.parents.empty(); };
+  const auto plain = std::ranges::count_if(call.pieces, is_plain);
+  if (plain > 0 && plain < count) host_batch_.speculative = speculative;
   if (call.hint == LengthHint::kExact) host_batch_.max_length = longest;
   if (call.hint == LengthHint::kTooSmall) host_batch_.max_length = 1;
+}
+
+// Entries that are not set stay -1.
+void Runner::place_drafts_and_checkpoints(const Call& call) {
+  const auto ints = [](const Tensor& tensor) { return static_cast<std::int32_t*>(tensor.data()); };
+  std::int64_t columns = 0;
+  for (const Piece& piece : call.pieces) {
+    columns = std::max<std::int64_t>(columns, std::ssize(piece.checkpoints));
+    if (piece.parents.empty() || host_batch_.parents.defined()) continue;
+    host_batch_.parents = per_call_.allocate("parents", DType::kI32, {call.rows()});
+  }
+  if (columns > 0) {
+    const Dims shape = {std::ssize(call.pieces), columns};
+    host_batch_.checkpoint_lengths = per_call_.allocate("checkpoint_lengths", DType::kI32, shape);
+    host_batch_.checkpoint_slots = per_call_.allocate("checkpoint_slots", DType::kI32, shape);
+  }
+  int row = 0;
+  std::int64_t first = 0;
+  for (const Piece& piece : call.pieces) {
+    if (!piece.parents.empty()) std::ranges::copy(piece.parents, ints(host_batch_.parents) + row);
+    for (std::int64_t column = 0; column < std::ssize(piece.checkpoints); ++column) {
+      ints(host_batch_.checkpoint_lengths)[first + column] = piece.checkpoints[column].length;
+      ints(host_batch_.checkpoint_slots)[first + column] = piece.checkpoints[column].slot;
+    }
+    row += piece.length;
+    first += columns;
+  }
+}
+
+Tensor Runner::upload_list(std::vector<std::int32_t> values) {
+  const Dims shape = {std::ssize(values)};
+  if (!list_.tensor().defined() || list_.tensor().size(0) != shape[0]) {
+    list_ = context_.allocate(DType::kI32, shape);
+  }
+  context_.copy(list_.tensor(), Tensor(values.data(), DType::kI32, shape));
+  return list_.tensor();
+}
+
+ops::CommitArgs Runner::commit_args(std::vector<std::int32_t> kept) {
+  ops::CommitArgs commit{upload_list(std::move(kept)), args.rule.ring, {}, config_.width};
+  if (config_.op == Op::kMixer) commit.histories = {args.q_history, args.k_history, args.v_history};
+  return commit;
+}
+
+ops::FoldArgs Runner::fold_args(std::vector<std::int32_t> slots) {
+  return {upload_list(std::move(slots)), args.rule.state, config_.state_order, args.rule.ring};
 }
 
 void Runner::bind_device_tensors() {
@@ -226,12 +287,13 @@ void Runner::bind_device_tensors() {
   conv_args = {.input = conv_input_, .history = joined_history_, .output = output_};
   for (Tensor* tensor :
        {&batch.offsets, &batch.slots, &batch.has_state, &batch.accepted, &batch.speculative,
-        &rule.q, &rule.k, &rule.v, &decay_of(rule, config_), &rule.beta, &rule.output,
-        &args.norm.gate, &conv_args.input, &conv_args.output}) {
+        &batch.parents, &batch.checkpoint_lengths, &batch.checkpoint_slots, &rule.q, &rule.k,
+        &rule.v, &decay_of(rule, config_), &rule.beta, &rule.output, &args.norm.gate,
+        &conv_args.input, &conv_args.output}) {
     *tensor = per_call_.on_device(*tensor);
   }
   for (Tensor* tensor :
-       {&rule.a_log, &rule.dt_bias, &rule.state, &args.filter.weight, &args.filter.bias,
+       {&rule.a_log, &rule.dt_bias, &rule.state, &rule.ring, &args.filter.weight, &args.filter.bias,
         &args.q_history, &args.k_history, &args.v_history, &args.norm.weight, &conv_args.history}) {
     *tensor = lasting_.on_device(*tensor);
   }
@@ -271,7 +333,10 @@ void Runner::fetch(const std::vector<int>& history_slots, const std::vector<int>
       written.push_back(pool.select(0, slot));
     }
   }
-  for (const int slot : state_slots) written.push_back(host_.rule.state.select(0, slot));
+  for (const int slot : state_slots) {
+    written.push_back(host_.rule.state.select(0, slot));
+    if (config_.deferred) written.push_back(host_.rule.ring.select(0, slot));
+  }
   EXPECT_TRUE(lasting_.download(written));
   EXPECT_TRUE(per_call_.download({output_}));
   EXPECT_TRUE(scratch_.download({workspace_}));

@@ -21,6 +21,9 @@ class Runner {
   /// Uploads the call, with a poisoned output and exactly the workspace that it asks for.
   void stage(const Call& call, const Inputs& inputs);
   void launch();
+  /// The arguments that commit the staged call, or fold these slots. They last until the next.
+  ops::CommitArgs commit_args(std::vector<std::int32_t> kept);
+  ops::FoldArgs fold_args(std::vector<std::int32_t> slots);
   /// Downloads everything, and checks that only the output, the workspace and these slots changed.
   void fetch(const std::vector<int>& history_slots, const std::vector<int>& state_slots);
   /// Checks that nothing changed.
@@ -42,6 +45,8 @@ class Runner {
   Tensor allocate_pool(const std::string& name, DType dtype, const Dims& slot_shape);
   void place_activations(const Inputs& inputs);
   void place_batch(const Call& call);
+  void place_drafts_and_checkpoints(const Call& call);
+  Tensor upload_list(std::vector<std::int32_t> values);
   void bind_device_tensors();
   std::size_t workspace_bytes();
 
@@ -50,6 +55,7 @@ class Runner {
   Staging lasting_;  // weights and pools
   Staging per_call_;
   Staging scratch_;
+  Buffer list_;
 
   // On the CPU.
   Batch host_batch_;

@@ -45,6 +45,7 @@ struct Config {
 
   int slots = 4;
   int drafts = 0;
+  bool deferred = false;  // with a ring, and a row of history for each of 1 + drafts tokens
   DType state_dtype = DType::kF32;
   StateOrder state_order = StateOrder::kValueKey;
   std::optional<DType> history_dtype;  // the activations' unless set
@@ -59,12 +60,19 @@ struct Config {
   int decays_per_head() const { return per_channel ? key_dim : 1; }
 };
 
+struct Save {
+  int length;
+  int slot;
+};
+
 /// One sequence's share of a call.
 struct Piece {
   int length = 0;
   std::vector<int> slots;
   bool fresh = false;
   std::optional<int> accepted;  // set for a speculative sequence
+  std::vector<int> parents;     // or else these, for drafts on a ring
+  std::vector<Save> checkpoints;
 };
 
 inline Piece fresh(int length, int slot) { return {length, {slot}, true}; }

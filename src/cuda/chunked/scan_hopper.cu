@@ -102,15 +102,14 @@ __device__ __forceinline__ void carry(const Plan& plan, const ScanTask& task, Ri
                                       int warp) {
   // The prepare kernel does not write the pool, so this can overlap it.
   CarriedState<T, kPerChannel, tile::WarpgroupEngine> state(plan.call.rule, task, warp);
-  for (int chunk = 0; chunk < task.chunks; ++chunk) {
+  state.carry(plan.call.rule, task, [&](int chunk) {
     const int slot = chunk % kStages;
     Ring::Stage& stage = ring.stages[slot];
     ring.filled[slot].wait(chunk / kStages);
     state.read(stage.read, stage.write.decay, stage.values[0]);
     state.write(stage.write.update, stage.write.attention, stage.values[0]);
     ring.consumed[slot].arrive();
-  }
-  state.store(plan.call.rule, task);
+  });
 }
 
 template <class T, bool kPerChannel>

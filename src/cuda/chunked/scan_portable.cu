@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_consta
   fetch_first_half(0);
   CarriedState<T, kPerChannel, tile::WarpEngine> state(plan.call.rule, task, tile::warp_id());
   finish_fetching();
-  for (int chunk = 0; chunk < task.chunks; ++chunk) {
+  state.carry(plan.call.rule, task, [&](int chunk) {
     Tile& values = buffers.values[chunk % 2][tile::warp_id() / kBlocks];
     const WriteFactors& write = task.write_factors(plan, chunk);
     fetch<sizeof(write.update)>(buffers.update, write.update);
@@ -61,8 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_consta
     state.write(buffers.update, buffers.attention, values);
     finish_fetching();
     rows.store_output(chunk, buffers.values[chunk % 2], WholeHead{});
-  }
-  state.store(plan.call.rule, task);
+  });
 }
 
 struct Instance {

@@ -4,12 +4,14 @@
 
 #include "cuda/chunked/factors.cuh"
 #include "cuda/chunked/scalars.cuh"
+#include "cuda/tails.cuh"
 
 namespace attnkit::cuda::chunked {
 
 /// What one block of a scan kernel carries: some slabs of one head of one sequence.
 struct ScanTask {
   Sequence sequence;
+  int index = 0;
   int head = 0;
   int first_value = 0;
   int chunks = 0;  // 0 if the block has nothing to do
@@ -20,7 +22,7 @@ struct ScanTask {
     const DeltaRuleCall& rule = plan.call.rule;
     const int parts = parts_of_head(plan, slabs);
     const int pair = static_cast<int>(blockIdx.x) / parts;
-    const int index = pair / rule.value_heads;
+    index = pair / rule.value_heads;
     sequence = rule.sequences.at(index);
     head = pair % rule.value_heads;
     first_value = static_cast<int>(blockIdx.x) % parts * slabs * kSlab;
@@ -36,6 +38,11 @@ struct ScanTask {
   }
   __device__ const WriteFactors& write_factors(const Plan& plan, int chunk) const {
     return write[std::int64_t{chunk} * plan.call.rule.value_heads];
+  }
+
+  /// The chunks that the scan covers of a checkpoint; 0 if there is none.
+  __device__ int chunks_before(const SavePoint& point) const {
+    return ceil_div(scanned_length(sequence, point), kChunk);
   }
 
   __host__ __device__ static int parts_of_head(const Plan& plan, int slabs) {
@@ -54,9 +61,10 @@ class CarriedState {
   __device__ __forceinline__ CarriedState(const DeltaRuleCall& rule, const ScanTask& task, int warp)
       : warp_(warp), state_{} {
     if (!task.sequence.fresh) {
-      visit_pool(rule, task, [](float2& pair, const auto* first, const auto* second) {
-        pair = {static_cast<float>(*first), static_cast<float>(*second)};
-      });
+      visit_pool(rule, task, task.sequence.slot,
+                 [](float2& pair, const auto* first, const auto* second) {
+                   pair = {static_cast<float>(*first), static_cast<float>(*second)};
+                 });
     }
     round_state();
   }
@@ -118,23 +126,47 @@ class CarriedState {
     }
   }
 
-  __device__ __forceinline__ void store(const DeltaRuleCall& rule, const ScanTask& task) {
-    visit_pool(rule, task, []<class Stored>(const float2& pair, Stored* first, Stored* second) {
-      *first = static_cast<Stored>(pair.x);
-      *second = static_cast<Stored>(pair.y);
-    });
+  /// Calls `advance(chunk)` for each chunk, and stores the state at the end and for checkpoints.
+  template <class Advance>
+  __device__ __forceinline__ void carry(const DeltaRuleCall& rule, const ScanTask& task,
+                                        const Advance& advance) {
+    const Sequences& sequences = rule.sequences;
+    for (int chunk = 0; chunk < task.chunks;) {
+      int stop = task.chunks;
+      for_each_save_point(sequences, task.index, task.sequence, [&](const SavePoint& point) {
+        if (task.chunks_before(point) > chunk) stop = min(stop, task.chunks_before(point));
+      });
+      do {
+        advance(chunk);
+      } while (++chunk < stop);
+      // The store is long, so the sequence's own slot shares it, as column -1.
+#pragma unroll 1
+      for (int column = -1; column < sequences.checkpoint_columns; ++column) {
+        const SavePoint point = column < 0
+                                    ? SavePoint{task.sequence.length, task.sequence.slot}
+                                    : save_point(sequences, task.index, task.sequence, column);
+        if (task.chunks_before(point) == chunk) store(rule, task, point.slot);
+      }
+    }
   }
 
  private:
+  __device__ __forceinline__ void store(const DeltaRuleCall& rule, const ScanTask& task, int slot) {
+    visit_pool(rule, task, slot,
+               []<class Stored>(const float2& pair, Stored* first, Stored* second) {
+                 *first = static_cast<Stored>(pair.x);
+                 *second = static_cast<Stored>(pair.y);
+               });
+  }
+
   /// Calls `visit(pair, address, next address)` for each pair that exists in the pool.
   template <class Visit>
   __device__ __forceinline__ void visit_pool(const DeltaRuleCall& rule, const ScanTask& task,
-                                             Visit visit) {
+                                             int slot, Visit visit) {
     const StatePool& pool = rule.state;
     const int first_value = task.first_value + warp_ * kBlockSize;
     const auto visit_all = [&]<class Stored>(Stored* data, auto key_stride) {
-      data += pool.offset(task.sequence.slot, task.head, first_value + tile::pair_row(0),
-                          tile::pair_column(0));
+      data += pool.offset(slot, task.head, first_value + tile::pair_row(0), tile::pair_column(0));
 #pragma unroll
       for (int block = 0; block < kKeyTiles * kBlocks; ++block) {
 #pragma unroll

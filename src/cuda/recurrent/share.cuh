@@ -12,6 +12,7 @@
 #include "cuda/elements.cuh"
 #include "cuda/gpu.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/tails.cuh"
 #include "cuda/threads.cuh"
 
 namespace attnkit::cuda {
@@ -66,6 +67,10 @@ class Cursor {
     __builtin_assume(__isGlobal(address_));
   }
   __device__ Bits load() const { return load_bits(address_, dtype(), 0); }
+  /// Counting from the current row.
+  __device__ char* in_row(int row) const {
+    return address_ + row * static_cast<std::int64_t>(rows_.token_stride());
+  }
   __device__ void store(float value) const { store_float(address_, dtype(), 0, value); }
 
  private:
@@ -77,12 +82,14 @@ struct Division {
   int heads_per_key;
   HeadRows output;
   bool skip_chunked;
+  bool tails;  // it takes those of cuda/tails.cuh in place of the sequences, and has no output
   int first_sequence = 0;  // of this launch
 
-  Division(const DeltaRuleCall& call, bool skip_chunked)
+  Division(const DeltaRuleCall& call, bool chunked, bool tails = false)
       : heads_per_key(call.value_heads / call.key_heads),
         output(call.output, heads_per_key, true),
-        skip_chunked(skip_chunked) {}
+        skip_chunked(chunked && !tails),
+        tails(tails) {}
 
   __device__ int head(int member) const { return key_head() * heads_per_key + member; }
   __device__ int sequence() const { return first_sequence + blockIdx.z; }
@@ -100,7 +107,10 @@ template <class Params>
 void launch_divided(const Step& step, const Gpu& gpu, void (*kernel)(Params), Grid grid,
                     const DeltaRuleCall& call, Params params) {
   constexpr int kMaxBlocksZ = 65535;
-  const int count = std::max(call.sequences.count, 1);  // without sequences, rows are still zeroed
+  const Sequences& sequences = call.sequences;
+  const int count = params.division.tails
+                        ? sequences.count * sequences.checkpoint_columns
+                        : std::max(sequences.count, 1);  // without sequences, rows are still zeroed
   grid.blocks_y = call.key_heads;
   for (int& first = params.division.first_sequence; first < count; first += kMaxBlocksZ) {
     grid.blocks_z = std::min(count - first, kMaxBlocksZ);
@@ -122,18 +132,23 @@ __device__ __forceinline__ void zero_rows(const HeadRows& output, const Share& s
 }
 
 /// Calls `step_through(sequence)` if the block's sequence has work for it, and zeroes the block's
-/// part of the padding rows.
-template <class Body>
+/// part of the padding rows. kPlain is for kernels that are given neither drafts nor tails.
+template <bool kPlain, class Body>
 __device__ __forceinline__ void serve_sequence(const Sequences& sequences, const Division& division,
                                                const Share& share, const Body& step_through) {
+  const bool tails = !kPlain && division.tails;
   if (sequences.count > 0) {
-    const Sequence sequence = sequences.at(division.sequence());
+    const int index = division.sequence();
+    const Sequence sequence = kPlain  ? sequences.at(index)
+                              : tails ? tail_of(sequences, index)
+                                      : sequence_with_drafts(sequences, index);
     if (sequence.padding) {
       zero_rows(division.output, share, sequence.begin, sequence.begin + sequence.length, 1);
     } else if (sequence.length > 0 && !(division.skip_chunked && is_chunked(sequence))) {
       step_through(sequence);
     }
   }
+  if (tails) return;
   // Rows of no sequence are dealt out to the blocks of all sequences.
   const int first_row = sequences.boundary(0);
   const int end_row = sequences.boundary(sequences.count);
@@ -155,6 +170,17 @@ __device__ __forceinline__ int slot_after(const Sequences& sequences, const Divi
                                           const Sequence& sequence, int token) {
   if (sequence.speculative) return sequences.slot_at(division.sequence(), token);
   return token + 1 == sequence.length ? sequence.slot : -1;
+}
+
+/// Calls `save(slot)` for each checkpoint that follows the sequence's token `token`.
+template <class Save>
+__device__ __forceinline__ void save_checkpoints(const Sequences& sequences,
+                                                 const Division& division, const Sequence& sequence,
+                                                 int token, const Save& save) {
+  if (sequences.checkpoint_columns == 0 || division.tails) return;
+  for_each_save_point(sequences, division.sequence(), sequence, [&](const SavePoint& point) {
+    if (point.length == token + 1) save(point.slot);
+  });
 }
 
 }  // namespace attnkit::cuda

@@ -7,7 +7,7 @@
 
 #include "cuda/conv_window.cuh"
 #include "cuda/recurrent/share.cuh"
-#include "cuda/recurrent/state_tile.cuh"
+#include "cuda/recurrent/tile_layout.cuh"
 
 namespace attnkit::cuda {
 
@@ -66,6 +66,16 @@ class TokenFeed {
     gate_or_beta_.load(rows);
   }
 
+  /// Starts to bring the rows after the loaded one into L2.
+  __device__ void prefetch_rows(int rows) const {
+#pragma unroll 1
+    for (int row = 1; row <= rows; ++row) {
+      ptx::prefetch_l2(q_or_k_.cursor.in_row(row));
+      ptx::prefetch_l2(v_or_decay_.cursor.in_row(row));
+      ptx::prefetch_l2(gate_or_beta_.cursor.in_row(row));
+    }
+  }
+
   /// Loads the weights and the history, and a mixer calls `meanwhile` before it waits for them.
   /// Call it once, before the first `stage`.
   template <class Meanwhile>
@@ -108,10 +118,26 @@ class TokenFeed {
     return 0;
   }
 
+  /// Call it before `stage` for a token whose parent was not the last one staged.
+  __device__ void branch(const Sequence& sequence, const Lineage& lineage, int token) {
+    if constexpr (kMixer) {
+      qk_window_.branch(qk_conv(), sequence, lineage, token, qk_channel(),
+                        [&](int earlier) { return q_or_k_.value_in_row(earlier - token); });
+      if (!first_half()) return;
+      v_window_.branch(call_.v_conv, sequence, lineage, token, v_channel(),
+                       [&](int earlier) { return v_or_decay_.value_in_row(earlier - token); });
+    }
+  }
+
   /// The history of q and k belongs to all members of the key head, so only one may store it.
   __device__ void store_history(const Sequence& sequence, int token, bool with_qk) const {
     if (with_qk) qk_window_.store_history(qk_conv(), sequence, token, qk_channel());
     if (first_half()) v_window_.store_history(call_.v_conv, sequence, token, v_channel());
+  }
+
+  __device__ void store_draft(const Sequence& sequence, int token, bool with_qk) const {
+    if (with_qk) qk_window_.store_draft(qk_conv(), sequence, token, qk_channel());
+    if (first_half()) v_window_.store_draft(call_.v_conv, sequence, token, v_channel());
   }
 
   static __device__ bool first_half() { return threadIdx.x < kTunedHeadDim; }
@@ -126,6 +152,9 @@ class TokenFeed {
       bits = cursor.load();
     }
     __device__ float value() const { return widen(bits, cursor.dtype()); }
+    __device__ float value_in_row(int row) const {
+      return load_float(cursor.in_row(row), cursor.dtype(), 0);
+    }
   };
 
   static __device__ const FeedParams::Half& half(const FeedParams& params) {
@@ -148,5 +177,17 @@ class TokenFeed {
   ChannelGate decay_gate_;
   float norm_weight_ = 0;
 };
+
+/// The gated norm of one head's output `o`, by the first half of the block.
+__device__ __forceinline__ float normed(const float* o, float factor, float epsilon) {
+  float squares = 0;
+#pragma unroll
+  for (int first = 0; first < kTunedHeadDim; first += kWarpLanes) {
+    const float entry = o[first + threadIdx.x % kWarpLanes];
+    squares = fmaf(entry, entry, squares);
+  }
+  const float scale = inverse_rms(sum_lanes(squares, kWarpLanes), kTunedHeadDim, epsilon);
+  return normalize(o[threadIdx.x], scale * factor);
+}
 
 }  // namespace attnkit::cuda

@@ -28,18 +28,6 @@ struct RecurrentParams {
   bool clustered = false;
 };
 
-// The gated norm of one head's output `o`, by the first half of the block.
-__device__ float normed(const float* o, float factor, float epsilon) {
-  float squares = 0;
-#pragma unroll
-  for (int first = 0; first < kTunedHeadDim; first += kWarpLanes) {
-    const float entry = o[first + threadIdx.x % kWarpLanes];
-    squares = fmaf(entry, entry, squares);
-  }
-  const float scale = inverse_rms(sum_lanes(squares, kWarpLanes), kTunedHeadDim, epsilon);
-  return normalize(o[threadIdx.x], scale * factor);
-}
-
 // With `syncs`, the blocks of a cluster all read the q and k history before one replaces it.
 template <class Tile, bool kMixer>
 __device__ void serve_head(const RecurrentParams& params, const Share& share, bool syncs) {
@@ -62,7 +50,7 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
   }
   wait_for_earlier_kernels(feed.addresses() | state.address() | output.address());
 
-  serve_sequence(sequences, division, share, [&](const Sequence& sequence) {
+  serve_sequence<true>(sequences, division, share, [&](const Sequence& sequence) {
     // A fresh sequence fetches too: the compiler would move a branch behind the token's loads. A
     // mixer's state goes last, so that the token is convolved while it arrives.
     const auto fetch = [&] { state.fetch(sequence.resume_slot); };
@@ -82,7 +70,8 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
         state.resume(sequence.fresh);
         if (syncs) wait_for_cluster();
       }
-      const float o = state.step(tokens[t % 2], slot, last);
+      const float o = state.step(tokens[t % 2], slot, !last || sequences.checkpoint_columns > 0);
+      save_checkpoints(sequences, division, sequence, t, [&](int to) { state.save(to); });
       if constexpr (kMixer) {
         if (state.has_output()) outputs[state.output_value()] = o;
         __syncthreads();
@@ -144,9 +133,7 @@ constexpr std::array<PoolKernels, 4> kKernels = {
     make_kernels<false, false>(), make_kernels<false, true>(), make_kernels<true, false>(),
     make_kernels<true, true>()};
 
-const PoolKernels& kernels_for(const StatePool& pool) {
-  return kKernels[(pool.key_stride == 1 ? 2 : 0) + (pool.dtype == DType::kF32 ? 1 : 0)];
-}
+const PoolKernels& kernels_for(const StatePool& pool) { return kKernels[kind_of_pool(pool)]; }
 
 // Only a plain decode is sure to read the first slot. Prefetching for more than one head on each
 // multiprocessor costs a large batch more than it saves.

@@ -1,0 +1,2 @@
+target_sources(attnkit_cuda PRIVATE routes.cpp)
+attnkit_cuda_sources(attnkit_cuda deferred.cu general.cu pools.cu tuned.cu)
