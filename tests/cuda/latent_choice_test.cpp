@@ -131,8 +131,8 @@ TEST(LatentChoice, FewTokensHaveTheirOwnProductPerHead) {
                                 Tensor(nullptr, dtype, {tokens, 8, outputs}));
   };
   EXPECT_EQ(refusal(1, 192, 512), nullptr);
-  EXPECT_EQ(refusal(32, 512, 128), nullptr);
-  EXPECT_THAT(refusal(33, 512, 128), HasSubstr("tokens"));
+  EXPECT_EQ(refusal(8, 512, 128), nullptr);
+  EXPECT_THAT(refusal(9, 512, 128), HasSubstr("tokens"));
   EXPECT_THAT(refusal(4, 1032, 128), HasSubstr("inputs"));
   EXPECT_THAT(refusal(4, 128, 24), HasSubstr("outputs"));
   EXPECT_THAT(refusal(4, 132, 128), HasSubstr("16-byte"));

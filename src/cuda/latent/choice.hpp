@@ -37,7 +37,6 @@ enum class DenseKernel : std::uint8_t { kHopper, kPortable, kGeneral };
 
 DenseKernel choose_dense(const Gpu& gpu, const DenseAttentionCall& call, KernelLog& log);
 
-constexpr int kMaxSkinnyHeadTokens = 32;
 constexpr int kMaxSkinnyHeadInputs = 1024;
 
 /// Why cuBLASLt has to project these [tokens, heads, dim], or null if the kernel for few can.

@@ -61,11 +61,12 @@ class Share {
   RawQuad values_[kCount], weights_[kCount];
 };
 
-template <Access kAccess>
+template <class Io>
 __device__ __forceinline__ void normalize_query(const MlaKeysCall& call, int token) {
+  constexpr Access kAccess = Io::kAccess;
   constexpr int kCount = 4;  // enough to hold the released models' rows
   constexpr int kHeld = kCount * kBlockValues;
-  const Row row = Row::of(call.low_rank_q, token, 0, call.low_rank);
+  const Row row = Io::row(call.low_rank_q, token, 0, call.low_rank);
   Share<kAccess, kCount> share(row, call.low_rank_q_norm, 0);
   const bool live = place_of(call.sequences, token).live();
   float squares = share.squares();
@@ -78,6 +79,7 @@ __device__ __forceinline__ void normalize_query(const MlaKeysCall& call, int tok
   for (int begin = kHeld;; begin += kHeld) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      if (share.first(i) >= row.size) break;
       store_quad<kAccess>(row, share.first(i), live ? share.normalized(i, scale) : Quad{});
     }
     if (begin >= row.size) break;
@@ -96,8 +98,9 @@ __device__ __forceinline__ Quad layer_norm(Quad x, RawQuad scale, RawQuad bias, 
               widen_quad(scale, DType::kF32), widen_quad(bias, DType::kF32));
 }
 
-template <Access kAccess>
+template <class Io>
 __device__ __forceinline__ void cache_token(const MlaKeysCall& call, int token) {
+  constexpr Access kAccess = Io::kAccess;
   __shared__ Turns turns;
   const LatentPool& cache = call.cache;
   const IndexPool& index = call.index_cache;
@@ -106,11 +109,11 @@ __device__ __forceinline__ void cache_token(const MlaKeysCall& call, int token) 
   const int index_dim = warp == kIndexWarp && call.has_index ? index.dim : 0;
 
   constexpr int kCount = kMaxLatentDim / kBlockValues;
-  const Share<kAccess, kCount> latent(Row::of(call.latent, token, 0, cache.latent),
+  const Share<kAccess, kCount> latent(Io::row(call.latent, token, 0, cache.latent),
                                       call.latent_norm, 0);
   const RawQuad key =
-      load_quad<kAccess>(warp == kRotaryWarp ? Row::of(call.rotary, token, 0, cache.rotary)
-                                             : Row::of(call.index_key, token, 0, index_dim),
+      load_quad<kAccess>(warp == kRotaryWarp ? Io::row(call.rotary, token, 0, cache.rotary)
+                                             : Io::row(call.index_key, token, 0, index_dim),
                          first);
   const RawQuad key_scale = load_quad<kAccess>(Row::of(call.index_norm_scale, index_dim), first);
   const RawQuad key_bias = load_quad<kAccess>(Row::of(call.index_norm_bias, index_dim), first);
@@ -125,16 +128,16 @@ __device__ __forceinline__ void cache_token(const MlaKeysCall& call, int token) 
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (i * kBlockValues >= cache.latent) break;
-    const Quad x = latent.normalized(i, scale);
-    float unit = cache.scale;
+    Quad x = latent.normalized(i, scale) / cache.scale;
     if (cache.dtype == DType::kU8) {
-      unit = latent_block_scale(largest_magnitude(x));
+      const float unit = latent_block_scale(largest_magnitude(x));
+      x = x * inverse_of_power(unit);
       if (first == 0) block_scales(cache, slot)[warp] = unit;
     }
-    store_quad<kAccess>(latent_part(cache, slot), latent.first(i), x / unit);
+    store_quad<kAccess>(latent_part(cache, slot), latent.first(i), x);
   }
 
-  const Quad x = widen_quad(key, call.rotary.dtype);
+  const Quad x = widen_quad(key, Io::dtype(call.rotary));
   if (warp == kRotaryWarp) {
     const Rotation<kAccess> turn(turns, call.rope.dim, RopeLayout::kInterleaved, first);
     store_quad<kAccess>(rotary_part(cache, slot), first, turn(x) / cache.scale);
@@ -147,27 +150,24 @@ __device__ __forceinline__ void cache_token(const MlaKeysCall& call, int token) 
   }
 }
 
-template <Access kAccess>
+template <class Io>
 __global__ void __launch_bounds__(kThreads) prepare_keys(const __grid_constant__ MlaKeysCall call) {
   wait_for_earlier_kernels();
   const int token = static_cast<int>(blockIdx.x);
-  blockIdx.y == 0 ? cache_token<kAccess>(call, token) : normalize_query<kAccess>(call, token);
-}
-
-auto kernel_for(Access access) {
-  return access == Access::kVector ? prepare_keys<Access::kVector> : prepare_keys<Access::kScalar>;
+  blockIdx.y == 0 ? cache_token<Io>(call, token) : normalize_query<Io>(call, token);
 }
 
 }  // namespace
 
 void load_prepare_keys() {
-  for (const Access access : {Access::kVector, Access::kScalar}) load(kernel_for(access));
+  for_all_activations([]<class Io>(Io) { load(prepare_keys<Io>); });
 }
 
 void launch_prepare_keys(const Step& step, const Gpu& gpu, const MlaKeysCall& call, Access access) {
   const Grid grid{
       .blocks = call.sequences.rows, .threads = kThreads, .blocks_y = call.low_rank > 0 ? 2 : 1};
-  launch(step, gpu, kernel_for(access), grid, call);
+  with_activations(access, call.latent.dtype,
+                   [&]<class Io>(Io) { launch(step, gpu, prepare_keys<Io>, grid, call); });
 }
 
 }  // namespace attnkit::cuda::latent

@@ -139,38 +139,27 @@ class Job {
   RawQuad raw_[kJobQuads];
 };
 
-// With vectors the type is fixed too, or choosing it would take more time than memory does.
-template <Access kAccess, DType kType>
+template <class Io>
 __global__ void __launch_bounds__(kThreads) prepare_queries(const __grid_constant__ Params params) {
   __shared__ Turns turns[kWarps];
   const int warp = tile::warp_id();
-  const DType dtype = kAccess == Access::kVector ? kType : params.call.q_rotary.dtype;
-  Job<kAccess> job(params, dtype, static_cast<int>(blockIdx.x / params.token_blocks), turns[warp]);
-  const int number =
-      static_cast<int>(blockIdx.x % params.token_blocks) * kWarps + warp - params.rotary_jobs;
+  const int token = static_cast<int>(blockIdx.x / params.token_blocks);
+  const int number = static_cast<int>(blockIdx.x % params.token_blocks) * kWarps + warp;
+  Job<Io::kAccess> job(params, Io::dtype(params.call.q_rotary), token, turns[warp]);
   wait_for_earlier_kernels();
-  if (number < 0) {
-    job.turn_rotary_heads(number + params.rotary_jobs);
-  } else if (number < params.index_jobs) {
-    job.prepare_index_heads(number);
+  if (number < params.rotary_jobs) {
+    job.turn_rotary_heads(number);
+  } else if (number < params.rotary_jobs + params.index_jobs) {
+    job.prepare_index_heads(number - params.rotary_jobs);
   } else {
-    job.quantise_latent_head(number - params.index_jobs);
+    job.quantise_latent_head(number - params.rotary_jobs - params.index_jobs);
   }
-}
-
-auto kernel_for(Access access, DType dtype) {
-  if (access == Access::kScalar) return prepare_queries<Access::kScalar, DType::kF32>;
-  if (dtype == DType::kF32) return prepare_queries<Access::kVector, DType::kF32>;
-  return dtype == DType::kF16 ? prepare_queries<Access::kVector, DType::kF16>
-                              : prepare_queries<Access::kVector, DType::kBF16>;
 }
 
 }  // namespace
 
 void load_prepare_queries() {
-  load(kernel_for(Access::kScalar, DType::kF32));
-  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16})
-    load(kernel_for(Access::kVector, dtype));
+  for_all_activations([]<class Io>(Io) { load(prepare_queries<Io>); });
 }
 
 void launch_prepare_queries(const Step& step, const Gpu& gpu, const MlaQueriesCall& call,
@@ -184,8 +173,9 @@ void launch_prepare_queries(const Step& step, const Gpu& gpu, const MlaQueriesCa
   params.token_blocks = ceil_div(params.rotary_jobs + params.index_jobs + latent_jobs, kWarps);
   if (index.heads > 0)
     params.weight_scale = static_cast<float>(1 / std::sqrt(index.heads * index.dim));
-  launch(step, gpu, kernel_for(access, call.q_rotary.dtype),
-         {std::int64_t{call.sequences.rows} * params.token_blocks, kThreads}, params);
+  const Grid grid{std::int64_t{call.sequences.rows} * params.token_blocks, kThreads};
+  with_activations(access, call.q_rotary.dtype,
+                   [&]<class Io>(Io) { launch(step, gpu, prepare_queries<Io>, grid, params); });
 }
 
 }  // namespace attnkit::cuda::latent

@@ -1,6 +1,5 @@
 // Rows of any floating type or FP8, four neighbouring values to a lane. A warp then holds an
-// indexer's head or one block of an fp8_ds_mla row, whatever the type, and one instantiation of a
-// kernel serves all types.
+// indexer's head or one block of an fp8_ds_mla row, whatever the type.
 #pragma once
 
 #include "core/sparse_rules.hpp"
@@ -27,8 +26,9 @@ __device__ __forceinline__ Quad operator*(const Quad& x, float factor) {
   return each([&](float value) { return value * factor; }, x);
 }
 
-/// A true division, which rounds as other writers of FP8 caches do.
+/// A true division, which rounds as other writers of FP8 caches do. It is slow enough to skip.
 __device__ __forceinline__ Quad operator/(const Quad& x, float divisor) {
+  if (divisor == 1) return x;
   return each([&](float value) { return value / divisor; }, x);
 }
 
@@ -87,6 +87,39 @@ __device__ __forceinline__ Row rotary_part(const LatentPool& pool, PageSlot slot
 
 __device__ __forceinline__ float* block_scales(const LatentPool& pool, PageSlot slot) {
   return reinterpret_cast<float*>(pool.row(slot) + BlockScaledRow::kScalesAt);
+}
+
+/// How a kernel reaches its activations. With vectors their type is fixed too, since choosing it
+/// for every quad would take longer than memory does.
+template <Access kHow, DType kType>
+struct Activations {
+  static constexpr Access kAccess = kHow;
+
+  __device__ __forceinline__ static DType dtype(const Rows& rows) {
+    return kAccess == Access::kVector ? kType : rows.dtype;
+  }
+
+  __device__ __forceinline__ static Row row(Rows rows, int token, int head, int size) {
+    rows.dtype = dtype(rows);
+    return Row::of(rows, token, head, size);
+  }
+};
+
+/// Calls `body` with the Activations for a call.
+template <class Body>
+void with_activations(Access access, DType dtype, const Body& body) {
+  if (access == Access::kScalar) return body(Activations<Access::kScalar, DType::kF32>());
+  if (dtype == DType::kF32) return body(Activations<Access::kVector, DType::kF32>());
+  if (dtype == DType::kF16) return body(Activations<Access::kVector, DType::kF16>());
+  return body(Activations<Access::kVector, DType::kBF16>());
+}
+
+template <class Body>
+void for_all_activations(const Body& body) {
+  with_activations(Access::kScalar, DType::kF32, body);
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16}) {
+    with_activations(Access::kVector, dtype, body);
+  }
 }
 
 /// A quad's bytes as they lie in memory, from the low end.

@@ -18,7 +18,7 @@ constexpr int kTileOutputs = 16;
 constexpr int kRowLanes = 4;  // that read neighbouring pieces of a row
 constexpr int kSteps = 4;
 constexpr int kWarpPieces = kSteps * kRowLanes;
-constexpr int kGroupTokens = 8;
+static_assert(kMaxSkinnyTokens == kWarpLanes / kRowLanes, "the tokens are one operand's columns");
 static_assert(kWarps * kWarpPieces * tile::kPieceSize == kMaxSkinnyHeadInputs);
 
 struct Params {
@@ -32,7 +32,7 @@ struct Params {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4) skinny_heads(const __grid_constant__ Params params) {
   // The padding spreads a warp's writes over all banks.
-  __shared__ __align__(16) float shares[kWarps][kMaxSkinnyHeadTokens][kTileOutputs + kQuad];
+  __shared__ __align__(16) float shares[kWarps][kMaxSkinnyTokens][kTileOutputs + kQuad];
   const int warp = static_cast<int>(threadIdx.x / kWarpLanes);
   const int row = tile::lane_id() / kRowLanes;
   const int block_tiles = kWarps >> params.split;
@@ -57,47 +57,43 @@ __global__ void __launch_bounds__(kThreads, 4) skinny_heads(const __grid_constan
                    first_piece * tile::kPieceSize;
   wait_for_earlier_kernels();
 
-#pragma unroll 1
-  for (int first = 0; first < params.tokens; first += kGroupTokens) {
-    const auto* from = reinterpret_cast<const uint4*>(input + first * params.input.token_stride);
-    uint4 inputs[kSteps];
+  const auto* from = reinterpret_cast<const uint4*>(input);
+  uint4 inputs[kSteps];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      inputs[step] = first + row < params.tokens && exists(step) ? from[step * kRowLanes] : uint4{};
-    }
-    float2 sums[2] = {};
+  for (int step = 0; step < kSteps; ++step) {
+    inputs[step] = row < params.tokens && exists(step) ? from[step * kRowLanes] : uint4{};
+  }
+  float2 sums[2] = {};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const auto& [top, bottom] = weights[step];
-      const uint4& x = inputs[step];
-      ptx::mma_m16n8k16<T>(sums[0], sums[1], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
-      ptx::mma_m16n8k16<T>(sums[0], sums[1], {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
-    }
+  for (int step = 0; step < kSteps; ++step) {
+    const auto& [top, bottom] = weights[step];
+    const uint4& x = inputs[step];
+    ptx::mma_m16n8k16<T>(sums[0], sums[1], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
+    ptx::mma_m16n8k16<T>(sums[0], sums[1], {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
+  }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      shares[warp][first + tile::pair_column(0)][8 * half + row] = sums[half].x;
-      shares[warp][first + tile::pair_column(0) + 1][8 * half + row] = sums[half].y;
-    }
+  for (int half = 0; half < 2; ++half) {
+    shares[warp][tile::pair_column(0)][8 * half + row] = sums[half].x;
+    shares[warp][tile::pair_column(0) + 1][8 * half + row] = sums[half].y;
   }
   __syncthreads();
 
   constexpr int kTileQuads = kTileOutputs / kQuad;
   const int column = static_cast<int>(threadIdx.x % kTileQuads) * kQuad;
   const int slot = static_cast<int>(threadIdx.x / kTileQuads) & (block_tiles - 1);
-  if (first_tile + slot >= params.tiles) return;
-  T* output = static_cast<T*>(params.output.data) +
+  const int token = static_cast<int>(threadIdx.x / kTileQuads << params.split) / kWarps;
+  if (first_tile + slot >= params.tiles || token >= params.tokens) return;
+  float4 sum = {};
+#pragma unroll 1
+  for (int part = slot << params.split; part < (slot + 1) << params.split; ++part) {
+    const auto share = *reinterpret_cast<const float4*>(&shares[part][token][column]);
+    sum = {sum.x + share.x, sum.y + share.y, sum.z + share.z, sum.w + share.w};
+  }
+  T* output = static_cast<T*>(params.output.data) + token * params.output.token_stride +
               (first_tile + slot) / params.head_tiles * params.output.group_stride +
               (first_tile + slot) % params.head_tiles * kTileOutputs + column;
-  for (int token = static_cast<int>(threadIdx.x / kTileQuads << params.split) / kWarps;
-       token < params.tokens; token += kThreads / kTileQuads / kWarps << params.split) {
-    float4 sum = {};
-    for (int part = slot << params.split; part < (slot + 1) << params.split; ++part) {
-      const auto share = *reinterpret_cast<const float4*>(&shares[part][token][column]);
-      sum = {sum.x + share.x, sum.y + share.y, sum.z + share.z, sum.w + share.w};
-    }
-    *reinterpret_cast<uint2*>(output + token * params.output.token_stride) = {
-        tile::pack<T>(float2{sum.x, sum.y}), tile::pack<T>(float2{sum.z, sum.w})};
-  }
+  *reinterpret_cast<uint2*>(output) = {tile::pack<T>(float2{sum.x, sum.y}),
+                                       tile::pack<T>(float2{sum.z, sum.w})};
 }
 
 auto kernel_for(DType dtype) {
