@@ -178,6 +178,15 @@ bool register_all() {
        {"H3Far", {{{{130, 0}}}, 64, Layout::kPlain, Twin::kFar}, 1},
        {"FlawedBatch", flawed},
        {"ManyBlocks", {.batch = {{{300, 0}, {140, 20}}}, .gpu_only = true}, 32},
+       // A block of Hopper's kernel goes on from one sequence into another.
+       {"ManyRounds", {.batch = {{{130, 0}, {3, 70}, {20, 0}}}, .gpu_only = true}, 100},
+       {"ManyRoundsGlm",
+        {.batch = {{{3, 70}, {130, 0}}}, .gpu_only = true},
+        70,
+        192,
+        256,
+        64,
+        kF16},
        {"Released", {.batch = {{{2048, 0}}}, .gpu_only = true}, 2}});
   register_cases<DenseCase>(
       "DenseAttention", test_dense_invariance,
@@ -191,6 +200,8 @@ bool register_all() {
       {{"OneRow", {.batch = {{{1, 0}}}, .graph = true}, 128, 128, 512},
        {"OneRowBack", rows(1, Layout::kStrided), 16, 512, 128},
        {"FewRows", rows(7, Layout::kStrided, Twin::kThreads), 20, 192, 512},
+       {"FewRowsF16", rows(8), 3, 40, 48, kF16},
+       {"FewLongRows", rows(2), 2, 1024, 16},
        {"SomeRows", rows(33), 8, 512, 256, kF16},
        {"ManyRows", rows(300, Layout::kStrided, Twin::kThreads), 3, 128, 512},
        {"OneHead", rows(5), 1, 512, 128, kF32},

@@ -199,6 +199,7 @@ std::vector<PrepareCase> cases() {
       {"OddSizes", {mixed, 13, Layout::kUnaligned}, kF32, kF32, true, 37, 6, 45, 3, 5, 12},
       {"OddSizesFp8", {mixed, 13}, kBF16, kF8, true, 21, 10, 7, 3, 3, 20, RopeLayout::kInterleaved},
       {"LargestSizes", {{{{3, 9}}}, 16}, kBF16, kBF16, true, 1024, 128, 2048, 5, 128, 128},
+      {.name = "LongLowRank", .setting = {{{{3, 9}}}, 16}, .rank = 4500},
       {.name = "WithoutOptionalParts", .setting = {mixed, 16}, .rank = 0, .index_heads = 0},
       {.name = "TokenSlots", .setting = {mixed, 16}, .token_slots = DType::kI32},
       {.name = "WideTokenSlots", .setting = {mixed, 16}, .cache = kF8, .token_slots = DType::kI64},

@@ -178,23 +178,25 @@ template <Access kAccess>
 __device__ __forceinline__ void store_quad(const Row& row, int first, const Quad& x) {
   if (first >= row.size) return;
   char* to = row.at(first);
-  const auto store = [&]<class Packed>(const Packed& packed, RawQuad raw) {
+  const auto store = [&]<class Packed>(const Packed& packed) {
     if constexpr (kAccess == Access::kScalar) {
+      RawQuad raw = {};
+      memcpy(&raw, &packed, sizeof(packed));
       store_bytes(to, min(row.size - first, kQuad) * row.value_bytes(), raw);
     } else {
       *reinterpret_cast<Packed*>(to) = packed;
     }
   };
   if (row.dtype == DType::kF32) {
-    store(tile::same_bits<uint4>(x), tile::same_bits<uint4>(x));
+    store(tile::same_bits<uint4>(x));
   } else if (row.dtype == DType::kF8E4M3) {
     const std::uint32_t word =
         narrow_fp8_pair(x.at[0], x.at[1]) | std::uint32_t{narrow_fp8_pair(x.at[2], x.at[3])} << 16;
-    store(word, {word});
+    store(word);
   } else {
     const uint2 pairs = {narrow_pair(x.at[0], x.at[1], row.dtype),
                          narrow_pair(x.at[2], x.at[3], row.dtype)};
-    store(pairs, {pairs.x, pairs.y});
+    store(pairs);
   }
 }
 
