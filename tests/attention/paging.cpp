@@ -162,9 +162,12 @@ void Filler::fill(const Tensor& view) {
   }
   const std::size_t element = size_of(view.dtype());
   for (int i = 0; i < view.size(0); ++i) {
-    const auto start = static_cast<std::size_t>(random_.uniform(0, kBankStarts));
-    std::memcpy(static_cast<std::byte*>(view.data()) + i * view.stride(0) * element,
-                bank_.data() + start * element, view.size(1) * element);
+    for (std::int64_t first = 0; first < view.size(1); first += kLongestRun) {
+      const auto start = static_cast<std::size_t>(random_.uniform(0, kBankStarts));
+      const std::int64_t length = std::min<std::int64_t>(kLongestRun, view.size(1) - first);
+      std::memcpy(static_cast<std::byte*>(view.data()) + (i * view.stride(0) + first) * element,
+                  bank_.data() + start * element, length * element);
+    }
   }
 }
 

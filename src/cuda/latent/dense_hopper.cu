@@ -81,6 +81,7 @@ class DenseConsumer {
   __device__ __forceinline__ bool begin_task() {
     pipeline_.queries_filled[warpgroup_].wait(tasks_++);
     const RowTile rows = pipeline_.tasks[warpgroup_];
+    __syncwarp();  // one lane will give it back for all
     const int first_row = warp_ * kBlockSize;
     positions_[0] = rows.position(first_row + tile::pair_row(0));
     positions_[1] = rows.position(first_row + tile::pair_row(1));
