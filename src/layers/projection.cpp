@@ -25,13 +25,14 @@ Projection::Projection(Context& context, const Weights& weights,
     : working_type_(backend_of(context).working_type(activations)) {
   const std::int64_t inputs = weights.blocks(*parts.begin()).front().size(1);
   std::vector<std::uint16_t> zeros(kPartAlignment * inputs);
+  std::vector<Buffer> memory;
   std::vector<Tensor> blocks;
   std::int64_t rows = 0;
   for (const char* part : parts) {
     const std::int64_t begin = rows;
-    for (const Tensor& block : weights.blocks(part)) {
-      blocks.push_back(block);
-      rows += block.size(0);
+    for (const Buffer& block : weights.floating_blocks(part)) {
+      blocks.push_back(memory.emplace_back(block).tensor());
+      rows += block.tensor().size(0);
     }
     parts_.push_back({begin, rows - begin});
     // A lone part gets no filler, as it may be projected into the caller's tensor.

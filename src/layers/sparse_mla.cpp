@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "core/context_state.hpp"
-#include "core/elements.hpp"
 #include "layers/model_config.hpp"
 #include "layers/projection.hpp"
 #include "layers/sparse_mla_config.hpp"
@@ -22,19 +21,22 @@
 namespace attnkit {
 namespace {
 
-std::unique_ptr<PackedMatrix> pack_transposed(Context& context, const std::vector<Tensor>& heads,
-                                              DType activations) {
-  const Tensor first = heads.front();
-  const Buffer memory =
-      Context({DeviceKind::kReference})
-          .allocate(first.dtype(), {std::ssize(heads), first.size(1), first.size(0)});
-  std::vector<Tensor> transposed;
-  for (const Tensor& head : heads) {
-    const Tensor to = memory.tensor().select(0, std::ssize(transposed));
-    convert(to, head.transpose(0, 1));
-    transposed.push_back(to);
+std::vector<Buffer> transposed(std::vector<Buffer> matrices) {
+  Context host({DeviceKind::kReference});
+  for (Buffer& matrix : matrices) {
+    const Tensor view = matrix.tensor().transpose(0, 1);
+    const Buffer copy = host.allocate(view.dtype(), view.shape());
+    host.copy(copy.tensor(), view);
+    matrix = copy;
   }
-  return backend_of(context).pack_heads(transposed, activations);
+  return matrices;
+}
+
+std::unique_ptr<PackedMatrix> pack_heads(Context& context, const std::vector<Buffer>& heads,
+                                         DType activations) {
+  std::vector<Tensor> views(heads.size());
+  std::ranges::transform(heads, views.begin(), &Buffer::tensor);
+  return backend_of(context).pack_heads(views, activations);
 }
 
 class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
@@ -44,6 +46,7 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
       : LayerBody(identity),
         config_(config),
         working_type_(backend_of(context).working_type(identity.dtype)),
+        out_(context, weights, {"out"}, identity.dtype),
         from_input_(config.owns_indexer
                         ? Projection(context, weights,
                                      {"low_rank_q", "kv", "index_key", "index_weights"},
@@ -53,9 +56,9 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
                            ? Projection(context, weights, {"q", "index_q"}, identity.dtype)
                            : Projection(context, weights, {"q"}, identity.dtype)),
         from_latent_(context, weights, {"keys", "values"}, identity.dtype),
-        out_(context, weights, {"out"}, identity.dtype),
-        absorbed_keys_(pack_transposed(context, weights.blocks("keys"), identity.dtype)),
-        absorbed_values_(backend_of(context).pack_heads(weights.blocks("values"), identity.dtype)),
+        absorbed_keys_(
+            pack_heads(context, transposed(weights.floating_blocks("keys")), identity.dtype)),
+        absorbed_values_(pack_heads(context, weights.floating_blocks("values"), identity.dtype)),
         low_rank_q_norm_(weights.upload(context, {"low_rank_q_norm"}, {config.low_rank})),
         latent_norm_(weights.upload(context, {"latent_norm"}, {config.latent})),
         frequencies_(context.allocate(DType::kF32, {config.rotary / 2})) {
@@ -275,10 +278,10 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
 
   SparseMlaConfig config_;
   DType working_type_;
+  Projection out_;  // the largest comes first, which lowers the peak memory of loading FP8
   Projection from_input_;
   Projection from_low_rank_;
   Projection from_latent_;
-  Projection out_;
   std::unique_ptr<PackedMatrix> absorbed_keys_;
   std::unique_ptr<PackedMatrix> absorbed_values_;
   Buffer low_rank_q_norm_;

@@ -5,7 +5,6 @@
 
 #include "core/elements.hpp"
 #include "core/fail.hpp"
-#include "layers/block_scaled.hpp"
 
 namespace attnkit {
 namespace {
@@ -98,7 +97,8 @@ std::vector<std::string> tensor_prefixes(int index, const WeightTable& table) {
 }
 
 Weights::Weights(const Checkpoint& checkpoint, int index, const WeightTable& table,
-                 const LayerOptions& options) {
+                 const LayerOptions& options)
+    : activations_(options.dtype) {
   const std::int64_t rank = options.tensor_parallel_rank;
   const std::int64_t ranks = options.tensor_parallel_size;
   require(table.heads % ranks == 0, "tensor_parallel_size must divide ", table.heads_name, "=",
@@ -125,7 +125,10 @@ Weights::Weights(const Checkpoint& checkpoint, int index, const WeightTable& tab
     if (spec.split != Split::kFirstRank || rank == 0) {
       cut(matrix, spec, rank * shares / ranks, shares);
     }
-    if (block_scaled) dequantise({checkpoint, name, matrix, *table.fp8_block}, spec, options.dtype);
+    if (!block_scaled) continue;
+    for (const Part& part : spec.parts) {
+      block_scaled_.try_emplace(part.name, checkpoint, name, matrix, *table.fp8_block);
+    }
   }
 }
 
@@ -168,13 +171,15 @@ void Weights::cut(const Tensor& matrix, const WeightSpec& spec, std::int64_t ran
   }
 }
 
-void Weights::dequantise(const BlockScaledMatrix& matrix, const WeightSpec& spec,
-                         DType activations) {
-  for (const Part& part : spec.parts) {
-    for (Tensor& block : parts_.at(part.name)) {
-      block = dequantised_.emplace_back(matrix.dequantise(block, activations)).tensor();
-    }
+std::vector<Buffer> Weights::floating_blocks(const std::string& part) const {
+  const auto scaled = block_scaled_.find(part);
+  std::vector<Buffer> result;
+  for (const Tensor& block : blocks(part)) {
+    result.push_back(scaled == block_scaled_.end()
+                         ? Buffer(nullptr, block)
+                         : scaled->second.dequantise(block, activations_));
   }
+  return result;
 }
 
 Buffer Weights::upload(Context& context, std::initializer_list<const char*> parts,

@@ -11,6 +11,7 @@ namespace attnkit::test {
 namespace {
 
 constexpr int kTokens = 100;
+constexpr const char* kOnlyInDensePath = "gather_latent";
 constexpr double kLeastKept = 0.96;
 constexpr CacheOptions kExactIndex{.quantise_index = false};
 
@@ -106,7 +107,7 @@ TEST_P(SparseMlaLayerTest, AShortPrefillIsDenseUnlessThatIsForbidden) {
     call.lengths = {48, 45};
     call.contexts = {48, 47};
     const SparseResult result = engine.forward(call, input);
-    const bool dense = ran_kernel(on, "gather");
+    const bool dense = ran_kernel(on, kOnlyInDensePath);
     EXPECT_TRUE(matches(result.rows(0, 48), model.expected.rows(0, 48)));
     EXPECT_TRUE(matches(result.rows(48, 45), model.expected.rows(2, 45)));
     EXPECT_TRUE(is_padding(result.rows(93, 1)));
@@ -114,7 +115,7 @@ TEST_P(SparseMlaLayerTest, AShortPrefillIsDenseUnlessThatIsForbidden) {
     // The indexer's keys were cached all the same.
     EXPECT_TRUE(
         matches(engine.forward({{20}, {68}}, model.x(48, 20)), model.expected.rows(48, 20)));
-    EXPECT_FALSE(ran_kernel(on, "gather"));
+    EXPECT_FALSE(ran_kernel(on, kOnlyInDensePath));
     return dense;
   };
   EXPECT_TRUE(is_dense(context(), {}));
@@ -291,7 +292,7 @@ TEST_P(SparseMlaLayerTest, MatchesTheCpuAtReleasedSizesAndLongContexts) {
     const Array input = random_input(piece, sizes.hidden);
 
     expect_tail_matches(engine, judge, input, piece);
-    EXPECT_TRUE(ran_kernel(context(), "gather"));
+    EXPECT_TRUE(ran_kernel(context(), kOnlyInDensePath));
     const Tensor x = engine.loaded.upload(input, DType::kBF16);
     const Buffer y = context().allocate(DType::kBF16, x.shape());
     for (int end = 2 * piece; end < positions; end += piece) {
