@@ -99,11 +99,12 @@ build() {
   cmake --build build
 }
 
+# Takes further options of pip, such as another target than .venv.
 install_package() {
-  say "Installing the Python package in .venv"
+  say "Installing the Python package"
   .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
     --config-settings=build-dir=build/wheel \
-    --config-settings=cmake.define.ATTNKIT_CUDA="$ATTNKIT_CUDA" .
+    --config-settings=cmake.define.ATTNKIT_CUDA="$ATTNKIT_CUDA" "$@" .
 }
 
 # Builds the library with its tests, and installs the Python package in .venv.

@@ -6,14 +6,8 @@ import torch
 from transformers.cache_utils import LinearAttentionLayer
 
 from attnkit import ops
-from attnkit.transformers._module import (
-    Accelerated,
-    Constants,
-    Declined,
-    filter_of,
-    fp32,
-    size_obstacle,
-)
+from attnkit._inference import interleaved_gdn_rows, size_obstacle
+from attnkit.transformers._module import Accelerated, Constants, Declined, filter_of, fp32
 from attnkit.transformers._rows import Rows
 from attnkit.transformers._states import conv_history, recurrent_state
 
@@ -134,23 +128,12 @@ class SeparateGdn(_Gdn):
 
 
 class InterleavedGdn(_Gdn):
-    """Qwen3-Next, whose projections give all that belongs to one key head together."""
+    """Qwen3-Next."""
 
     def _inputs(self: Any, x: torch.Tensor) -> dict[str, Any]:
-        heads = (x.shape[0], self.num_k_heads)
-        group = self.num_v_heads // self.num_k_heads
-        sizes = (self.head_k_dim,) * 2 + (group * self.head_v_dim,) * 2
-        q, k, v, gate = self.in_proj_qkvz(x).view(*heads, sum(sizes)).split_with_sizes(sizes, 2)
-        beta, decay = self.in_proj_ba(x).view(*heads, 2, group).unbind(2)
-        return {
-            "q": q,
-            "k": k,
-            "v": v.view(*heads, group, self.head_v_dim),
-            "gate": gate.view(*heads, group, self.head_v_dim),
-            "beta": beta,
-            "head_decay": decay,
-            **self._settings(),
-        }
+        sizes = (self.num_k_heads, self.head_k_dim, self.head_v_dim)
+        rows = interleaved_gdn_rows(self.in_proj_qkvz(x), self.in_proj_ba(x), *sizes)
+        return {**rows, **self._settings()}
 
 
 class Kda(_Delta):

@@ -6,7 +6,8 @@ import torch
 from transformers import cache_utils
 
 from attnkit import ops
-from attnkit.transformers._module import Accelerated, Constants, filter_of, fp32, size_obstacle
+from attnkit._inference import size_obstacle
+from attnkit.transformers._module import Accelerated, Constants, filter_of, fp32
 from attnkit.transformers._paged import Paged
 from attnkit.transformers._paged_cache import InklingLayer, PagedLayer
 from attnkit.transformers._pool import PAGE_SIZE

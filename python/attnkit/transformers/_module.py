@@ -7,9 +7,6 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-MOST_HEAD_DIM = 512
-MOST_CONV_WIDTH = 16
-
 Constants = dict[str, torch.Tensor]
 
 
@@ -94,11 +91,3 @@ def fp32(weight: torch.Tensor, *shape: int) -> torch.Tensor:
 def filter_of(weight: torch.Tensor) -> torch.Tensor:
     """From the weight of a depthwise Conv1d."""
     return fp32(weight, -1, weight.shape[-1])
-
-
-def size_obstacle(head_dim: int, conv_width: int) -> str | None:
-    if head_dim > MOST_HEAD_DIM:
-        return f"its heads have {head_dim} channels, and attnkit takes {MOST_HEAD_DIM}"
-    if conv_width > MOST_CONV_WIDTH:
-        return f"its convolution has {conv_width} taps, and attnkit takes {MOST_CONV_WIDTH}"
-    return None
