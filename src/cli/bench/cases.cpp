@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "core/fail.hpp"
+#include "core/ring.hpp"
 #include "core/sparse_calls.hpp"
 #include "layers/model_config.hpp"
 #include "layers/seeded.hpp"
@@ -42,13 +43,18 @@ void add_cases(bool is_kda, std::vector<BenchCase>& cases) {
   shard.value_heads = is_kda ? 4 : 8;  // GDN as in Qwen3.5-397B, which has 64
   prefill("mixer-8k", Scope::kMixer, {8192});
 
-  // The suffix says that every step writes the state, where a kernel might defer that.
+  // A small batch gains nothing from a ring. The suffix marks the larger ones that do without.
   decode("decode-b1", Scope::kCore, 1);
+  decode("decode-b32", Scope::kCore, 32).deferred = true;
+  decode("decode-b256", Scope::kCore, 256).deferred = true;
+  if (is_kda)
+    add("verify-b256x4", Scope::kCore, Phase::kVerify, std::vector(256, 4)).deferred = true;
   decode("decode-b32-inplace", Scope::kCore, 32);
   decode("decode-b256-inplace", Scope::kCore, 256);
   if (is_kda) add("verify-b256x4-inplace", Scope::kCore, Phase::kVerify, std::vector(256, 4));
   decode("mixer-decode-b1", Scope::kMixer, 1);
   decode("mixer-decode-b32", Scope::kMixer, 32);
+  decode("mixer-decode-b256", Scope::kMixer, 256).deferred = true;
 
   prefill("layer-512", Scope::kLayer, {512}).suits_cpu = true;
   prefill("layer-8k", Scope::kLayer, {8192});
@@ -230,6 +236,11 @@ std::set<std::string> names_matching(const std::vector<BenchCase>& cases, const 
 
 std::int64_t BenchCase::tokens() const { return std::reduce(lengths.begin(), lengths.end()); }
 
+int BenchCase::period() const {
+  if (!deferred) return 1;
+  return phase == Phase::kVerify ? kFoldPeriod / lengths.front() + 1 : kFoldPeriod;
+}
+
 std::int64_t BenchCase::pages_per_sequence() const {
   return ceil_div(past + lengths.front(), kPageSize);
 }
@@ -291,8 +302,9 @@ Work compulsory_work(const BenchCase& bench_case, std::int64_t weights) {
   // Three products with the state, and in a prefill four within each chunk.
   const std::int64_t in_chunk = c.phase == Phase::kPrefill ? 8 * kChunkTokens : 0;
   const std::int64_t flops_per_token = values * (6 * s.key_dim + in_chunk) + 2 * weights;
-  return {static_cast<double>(elements * kActivationBytes +
-                              (1 + c.slots_per_sequence()) * c.state_bytes()),
+  const std::int64_t written =
+      c.deferred ? c.state_bytes() / kFoldPeriod : c.slots_per_sequence() * c.state_bytes();
+  return {static_cast<double>(elements * kActivationBytes + c.state_bytes() + written),
           static_cast<double>(c.tokens() * flops_per_token)};
 }
 

@@ -54,11 +54,17 @@ struct BenchCase {
   std::optional<SparseOp> sparse;
   /// Or a whole layer of that kind.
   std::optional<SparseMlaSizes> mla;
+  /// The delta rule runs on a ring, and a verify step also commits all of its drafts.
+  bool deferred = false;
 
   std::int64_t sequences() const { return std::ssize(lengths); }
   std::int64_t tokens() const;
-  /// A verify step stores a state for each token.
-  int slots_per_sequence() const { return phase == Phase::kVerify ? lengths.front() : 1; }
+  /// Without a ring, a verify step stores a state for each token.
+  int slots_per_sequence() const {
+    return phase == Phase::kVerify && !deferred ? lengths.front() : 1;
+  }
+  /// The calls on one slot from a fold to the next.
+  int period() const;
   std::int64_t hidden() const {
     if (llama) return llama->hidden;
     if (mla) return mla->hidden;

@@ -101,6 +101,11 @@ Batches::Batches(Context& context, const BenchCase& bench_case, std::int64_t cop
       std::shuffle(first, first + run, std::minstd_rand(run));
     }
     pages_ = upload_ints(context, pages, {copies, sequences, run});
+  } else if (bench_case.phase == Phase::kVerify && bench_case.deferred) {
+    std::vector<std::int32_t> chains(bench_case.tokens());
+    for (int row = 0; row < std::ssize(chains); ++row) chains[row] = row % max_length_ - 1;
+    parents_ = upload_ints(context, chains, {bench_case.tokens()});
+    kept_ = upload_ints(context, bench_case.lengths, {sequences});
   } else if (bench_case.phase == Phase::kVerify) {
     accepted_ = upload_ints(context, std::vector(sequences, columns), {sequences});
   }
@@ -115,7 +120,8 @@ Batch Batches::at(std::int64_t copy) const {
           .context_lengths = context_lengths_.tensor(),
           .kv_pages = table,
           .conv_pages = table,
-          .max_context = max_context_};
+          .max_context = max_context_,
+          .parents = parents_.tensor()};
 }
 
 CacheOptions Batches::cache_options() const {

@@ -46,11 +46,15 @@ class Batches {
   std::int64_t pages() const { return pages_.tensor().defined() ? pages_.tensor().numel() : 0; }
   CacheOptions cache_options() const;
   Batch at(std::int64_t copy) const;
+  /// For a commit of every draft.
+  const Tensor& kept() const { return kept_.tensor(); }
 
  private:
   Buffer offsets_;
   Buffer slots_;
   Buffer accepted_;
+  Buffer parents_;
+  Buffer kept_;
   Buffer context_lengths_;
   Buffer pages_;
   int max_length_;

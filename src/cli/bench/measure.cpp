@@ -18,12 +18,12 @@ constexpr double kGpuBudgetUs = 4e4;
 constexpr double kCpuBudgetUs = 1e6;
 constexpr std::size_t kLeastReplays = 7;
 
-// The median time of one call.
-double time_calls(Context& context, Workload& workload, double floor_us) {
+// The median time of one call. A recording takes every copy through whole periods of calls.
+double time_calls(Context& context, Workload& workload, double floor_us, std::int64_t period) {
   const bool on_gpu = context.device().kind == DeviceKind::kCuda;
   const std::int64_t copies = workload.copies();
   const double rounds = on_gpu ? std::ceil(kLeastRecordingUs / (floor_us * copies)) : 1;
-  const std::int64_t calls = static_cast<std::int64_t>(rounds) * copies;
+  const std::int64_t calls = ceil_div(static_cast<std::int64_t>(rounds), period) * period * copies;
   const auto recording = backend_of(context).record([&](void* stream) {
     context.set_stream(stream);
     for (std::int64_t call = 0; call < calls; ++call) workload.launch(call % copies);
@@ -70,7 +70,8 @@ BenchResult measure(Context& context, const Machine& machine, const BenchCase& b
   for (const std::string& gates : workload->gates()) {
     workload->set_gates(gates);
     for (const Check& check : workload->launch_and_sample()) checks.push_back(check);
-    result.times.push_back({gates, time_calls(context, *workload, result.floor_us)});
+    result.times.push_back(
+        {gates, time_calls(context, *workload, result.floor_us, bench_case.period())});
     result.median_us = std::max(result.median_us, result.times.back().median_us);
   }
   result.gigabytes_per_second = workload->work().bytes / result.median_us / 1e3;

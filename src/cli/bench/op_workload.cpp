@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "attnkit/ops.hpp"
 #include "cli/bench/data.hpp"
@@ -106,6 +107,10 @@ class OpWorkload final : public Workload {
                  .state = random(DType::kF32, {slots, s.value_heads, s.value_dim, s.key_dim}, 0.2F),
                  .history = random(DType::kBF16, {slots, s.conv_width - 1, channels}, 1)};
     args_ = operands_.args(c);
+    if (c.deferred) {
+      ring_ = context.allocate(DType::kF32, ops::ring_shape(args_.rule, c.lengths.front() - 1));
+      args_.rule.ring = ring_.tensor();
+    }
     reserve_for(context, c.scope, batches_.at(0), args_);
   }
 
@@ -127,12 +132,22 @@ class OpWorkload final : public Workload {
 
   std::int64_t copies() const override { return batches_.copies(); }
   Work work() const override { return compulsory_work(case_, 0); }
-  void launch(std::int64_t copy) override { call(context_, case_.scope, batches_.at(copy), args_); }
+
+  void launch(std::int64_t copy) override {
+    const Batch batch = batches_.at(copy);
+    call(context_, case_.scope, batch, args_);
+    if (batch.parents.defined()) ops::commit(context_, batch, {batches_.kept(), ring_.tensor()});
+  }
 
   std::vector<Check> launch_and_sample() override {
     std::vector<Sample> samples = {
         start_sample(0, 0), start_sample(case_.sequences() - 1, case_.sizes.value_heads - 1)};
-    launch(0);
+    for (int step = 0; step < sampled_calls(); ++step) launch(0);
+    if (case_.deferred) {
+      ops::fold(context_, {.slots = batches_.at(0).slots.select(1, 0),
+                           .state = args_.rule.state,
+                           .ring = ring_.tensor()});
+    }
     std::vector<Check> checks;
     for (Sample& sample : samples) {
       finish_sample(sample);
@@ -142,6 +157,9 @@ class OpWorkload final : public Workload {
   }
 
  private:
+  // On a ring, enough to pass a fold.
+  int sampled_calls() const { return case_.deferred ? case_.period() + 2 : 1; }
+
   Dims value_shape() const {
     return {case_.tokens(), case_.sizes.value_heads, case_.sizes.value_dim};
   }
@@ -227,10 +245,13 @@ class OpWorkload final : public Workload {
 
     BenchCase alone = case_;
     alone.lengths = {static_cast<int>(sample.length)};
+    if (std::exchange(alone.deferred, false)) alone.phase = Phase::kPrefill;
     const Batches batches(reference, alone, 1);
     const ops::DeltaMixerArgs args = operands.args(alone);
     reserve_for(reference, alone.scope, batches.at(0), args);
-    call(reference, alone.scope, batches.at(0), args);
+    for (int step = 0; step < sampled_calls(); ++step) {
+      call(reference, alone.scope, batches.at(0), args);
+    }
 
     const Buffer expected = allocate_on_host(DType::kF64, sample.output.tensor().shape());
     for (std::int64_t i = 0; i < sample.rows(); ++i) {
@@ -246,6 +267,7 @@ class OpWorkload final : public Workload {
   Batches batches_;
   Noise q_, k_, v_, gate_, decay_, beta_;
   Operands operands_;
+  Buffer ring_;
   ops::DeltaMixerArgs args_;
 };
 
