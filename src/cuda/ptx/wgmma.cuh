@@ -18,6 +18,12 @@ __device__ __forceinline__ std::uint64_t wgmma_descriptor(const void* start, int
   return ((shared_address(start) & 0x3FFFF) >> 4) | leading_offset | kEightRowStride | kSwizzle128;
 }
 
+/// Describes 16 columns as plain 8x8 matrices, first along a row and then down.
+__device__ __forceinline__ std::uint64_t unswizzled_descriptor(const void* start) {
+  constexpr std::uint64_t kStrides = std::uint64_t{128 / 16} << 16 | std::uint64_t{256 / 16} << 32;
+  return ((shared_address(start) & 0x3FFFF) >> 4) | kStrides;
+}
+
 /// Orders ordinary register accesses before the wgmma that follow.
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
