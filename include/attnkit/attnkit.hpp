@@ -10,6 +10,7 @@
 #include "attnkit/layer.hpp"
 #include "attnkit/lookahead.hpp"
 #include "attnkit/ops.hpp"
+#include "attnkit/parallel.hpp"
 #include "attnkit/rope.hpp"
 #include "attnkit/sequence_pool.hpp"
 #include "attnkit/sparse_mla.hpp"

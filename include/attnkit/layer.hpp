@@ -17,6 +17,8 @@ namespace attnkit {
 namespace detail {
 class LayerBody;
 }
+class Pieces;  // in attnkit/parallel.hpp
+struct Ranks;  // likewise
 
 /// Which of a sequence's positions a paged layer still reads.
 struct Paging {
@@ -56,7 +58,7 @@ struct LayerOptions {
   /// Loads only this rank's heads, of `tensor_parallel_size` equal shares.
   int tensor_parallel_rank = 0;
   int tensor_parallel_size = 1;
-  /// Leaves the sum over ranks to the caller. More than one rank requires it.
+  /// Leaves the sum over ranks to the caller. Several ranks without a communicator require it.
   bool partial_output = false;
 };
 
@@ -79,8 +81,13 @@ class Layer {
   /// The checkpoint is not needed afterwards.
   static Layer load(Context& context, const Checkpoint& checkpoint, int index,
                     const LayerOptions& options = {});
+  /// Every rank makes this call, and if it fails on one, or their settings differ, it fails on all.
+  /// A tensor group decides the rank's heads. One thread uses such a layer at a time.
+  static Layer load(Context& context, const Checkpoint& checkpoint, int index,
+                    const LayerOptions& options, const Ranks& ranks);
 
   const LayerInfo& info() const;
+  const Ranks& ranks() const;
   DType dtype() const;
   Device device() const;
 
@@ -90,6 +97,9 @@ class Layer {
   std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences) const;
   std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences,
                               std::int64_t max_context) const;
+  /// Enough for `forward_pieces` with these pieces.
+  std::size_t workspace_bytes(Context& context, const Pieces& pieces,
+                              std::int64_t max_context) const;
 
   /// `input` and `output` are [tokens, hidden_size], with any row stride. It neither allocates nor
   /// waits for the device, so it can be captured in a CUDA graph.
@@ -98,6 +108,11 @@ class Layer {
   /// Other layers than sparse MLA take only an empty selection.
   void forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
                const Tensor& output, const Selection& selection) const;
+  /// Shares a call among the prefill ranks, where `forward` would repeat it on each. `batch` is the
+  /// whole call's. The other tensors have the rows that this rank holds, and then any padding.
+  void forward_pieces(Context& context, const Batch& batch, const Pieces& pieces,
+                      const Tensor& input, const Cache& cache, const Tensor& output,
+                      const Selection& selection = {}) const;
   /// After `forward` on a batch with `parents`, keeps one path of each speculative sequence's
   /// drafts. `kept` is as in ops::CommitArgs. Like `fold`, it can be captured too.
   void commit(Context& context, const Batch& batch, const Tensor& kept, const Cache& cache) const;

@@ -58,6 +58,7 @@ class SequencePool {
     std::shared_ptr<const detail::PlannedCall> call_;
   };
 
+  /// All of a layer's ranks make this call, and if it fails on one it fails on all.
   SequencePool(Context& context, const Layer& layer, const PoolOptions& options);
   SequencePool(SequencePool&&) noexcept;
   SequencePool& operator=(SequencePool&&) noexcept;
@@ -78,6 +79,9 @@ class SequencePool {
   void forward(Context& context, std::span<const std::int64_t> lengths, const Tensor& input,
                const Tensor& output, const Selection& selection = {},
                std::span<const SavePoint> saves = {});
+  /// As `forward` with the pieces' lengths, on the rows that this prefill rank holds.
+  void forward_pieces(Context& context, const Pieces& pieces, const Tensor& input,
+                      const Tensor& output, const Selection& selection = {});
 
   /// As `forward`, but the rows are drafts, at most 1 + draft_tokens for a sequence. Each row's
   /// entry in `parents` is the earlier draft of its sequence that it follows, counted from 0, or -1
@@ -115,6 +119,7 @@ class SequencePool {
   /// that captured the run of one runs a later one once that table is copied over the old.
   Plan plan(std::span<const std::int64_t> lengths, bool for_graph = false,
             std::span<const SavePoint> saves = {}) const;
+  Plan plan_pieces(const Pieces& pieces) const;
   /// Plans `for_graph` must have equal parents too.
   Plan plan_drafts(std::span<const std::int64_t> lengths, std::span<const std::int64_t> parents,
                    bool for_graph = false) const;
