@@ -2,9 +2,12 @@
 // would take longer over them than a decode step takes on a GPU.
 #include "binding.hpp"
 
+#include <nanobind/stl/pair.h>
+
 #include <algorithm>
 #include <deque>
 #include <type_traits>
+#include <utility>
 
 #include "arguments.hpp"
 #include "attnkit/attention.hpp"
@@ -21,10 +24,16 @@ using python::Arguments;
 constexpr std::size_t kMostBytesKept = 256 << 20;
 constexpr std::size_t kMostBytesOfScores = 128 << 20;
 
+// What `ops.mode` sets.
+thread_local bool batch_invariant = false;
+thread_local bool validating = false;
+
 Context& context_on(Device device) {
-  thread_local std::deque<Context> contexts;
+  thread_local std::deque<Context> by_mode[2];
+  std::deque<Context>& contexts = by_mode[batch_invariant ? 1 : 0];
   const auto found = std::ranges::find(contexts, device, &Context::device);
-  return found != contexts.end() ? *found : contexts.emplace_back(device);
+  if (found != contexts.end()) return *found;
+  return contexts.emplace_back(device, ContextOptions{.batch_invariant = batch_invariant});
 }
 
 template <class... Call>
@@ -42,6 +51,11 @@ std::size_t useful_workspace(Context& context, const Batch& batch, const ops::Se
 }
 
 std::size_t useful_workspace(Context& /*context*/, const ops::GatedNormArgs& /*args*/) { return 0; }
+std::size_t useful_workspace(Context& /*context*/, const ops::FoldArgs& /*args*/) { return 0; }
+std::size_t useful_workspace(Context& /*context*/, const Batch& /*batch*/,
+                             const ops::CommitArgs& /*args*/) {
+  return 0;
+}
 
 // `call` is an operation's arguments after the context.
 template <class... Call>
@@ -61,7 +75,11 @@ void run(const Arguments& arguments, std::type_identity_t<void (*)(Context&, con
     context.reserve_workspace(bytes);
   }
   const nb::gil_scoped_release released;
-  body(context, call...);
+  if (validating) {
+    context.validate([&] { body(context, call...); });
+  } else {
+    body(context, call...);
+  }
   if (context.workspace_bytes() > kMostBytesKept) context.use_workspace(nullptr, 0);
 }
 
@@ -76,7 +94,10 @@ Batch read_batch(Arguments& in) {
               .context_lengths = in.input("context_lengths"),
               .kv_pages = {in.input("kv_pages"), in.input("kv_token_slots")},
               .conv_pages = {in.input("conv_pages"), in.input("conv_token_slots")},
-              .max_context = in.integer("max_context")};
+              .max_context = in.integer("max_context"),
+              .parents = in.input("parents"),
+              .checkpoint_lengths = in.input("checkpoint_lengths"),
+              .checkpoint_slots = in.input("checkpoint_slots")};
   in.read("slot_zero_is_padding", batch.slot_zero_is_padding);
   return batch;
 }
@@ -85,6 +106,12 @@ ops::ConvFilter read_filter(Arguments& in) {
   ops::ConvFilter filter{in.input("conv_weight"), in.input("conv_bias")};
   in.read("conv_silu", filter.silu);
   return filter;
+}
+
+StateOrder read_state_order(Arguments& in) {
+  StateOrder order = StateOrder::kValueKey;
+  in.read("state_order", order, {"value_key", "key_value"});
+  return order;
 }
 
 ops::DeltaRuleArgs read_rule(Arguments& in) {
@@ -97,11 +124,12 @@ ops::DeltaRuleArgs read_rule(Arguments& in) {
                           .dt_bias = in.input("dt_bias"),
                           .beta = in.input("beta"),
                           .state = in.output("state"),
-                          .output = in.output("output")};
+                          .state_order = read_state_order(in),
+                          .output = in.output("output"),
+                          .ring = in.output("ring")};
   in.read("decay_gate", rule.decay_gate, {"identity", "softplus", "bounded"});
   in.read("lower_bound", rule.lower_bound);
   in.read("beta_sigmoid", rule.beta_sigmoid);
-  in.read("state_order", rule.state_order, {"value_key", "key_value"});
   return rule;
 }
 
@@ -133,6 +161,32 @@ void delta_mixer(Arguments& in) {
                                  .v_history = in.output("v_history"),
                                  .norm = read_norm(in)};
   run(in, ops::delta_mixer, read_batch(in), args);
+}
+
+void commit(Arguments& in) {
+  const ops::CommitArgs args{
+      in.input("kept"),
+      in.output("ring"),
+      {in.output("q_history"), in.output("k_history"), in.output("v_history")},
+      in.integer("conv_width").value_or(0)};
+  run(in, ops::commit, read_batch(in), args);
+}
+
+void fold(Arguments& in) {
+  run(in, ops::fold,
+      ops::FoldArgs{in.input("slots"), in.output("state"), read_state_order(in),
+                    in.output("ring")});
+}
+
+nb::tuple ring_shape(const nb::dict& given) {
+  Arguments in("ring_shape");
+  in.add(given);
+  ops::DeltaRuleArgs rule{.state = in.input("state"), .state_order = read_state_order(in)};
+  bool per_channel = false;
+  in.read("per_channel", per_channel);
+  (per_channel ? rule.channel_decay : rule.head_decay) = rule.state;  // any tensor tells the kind
+  const Dims shape = ops::ring_shape(rule, in.integer("draft_tokens").value_or(0));
+  return nb::make_tuple(shape[0], shape[1], shape[2], shape[3]);
 }
 
 // Either Arguments::input or Arguments::output.
@@ -278,6 +332,8 @@ void bind_operations(nb::module_& module) {
   bind("delta_rule", delta_rule);
   bind("gated_norm", gated_norm);
   bind("delta_mixer", delta_mixer);
+  bind("commit", commit);
+  bind("fold", fold);
   bind("inkling_prepare", inkling_prepare);
   bind("paged_attention", paged_attention);
   bind("mla_prepare_keys", mla_prepare_keys);
@@ -288,6 +344,11 @@ void bind_operations(nb::module_& module) {
   bind("sparse_attention", sparse_attention);
   bind("merge_attention", merge_attention);
   module.attr("operations") = operations;
+  module.def("ring_shape", ring_shape);
+  module.def("exchange_mode", [](bool invariant, bool validates) {
+    return std::pair{std::exchange(batch_invariant, invariant),
+                     std::exchange(validating, validates)};
+  });
 }
 
 }  // namespace attnkit

@@ -58,6 +58,11 @@ def build(name, device="cpu", dtype=torch.float32):
     }
     lists = int32([[0, -1, 1]] * TOKENS)
     result = {"output": rule["output"], "log_sum_exp": fp32(TOKENS, 4)}
+    ring = fp32(*ops.ring_shape(rule["state"], per_channel=False, draft_tokens=4))
+    ring[:, :, 0, :3] = int32([[1, 2, 0], [0, 0, 0], [2, 5, 0]])[:, None]  # updates, drafts, phase
+    drafted = ops.Batch(
+        offsets=offsets, slots=slotted.slots, parents=int32([-1, 0, 0, 1, 2, -1, 0])
+    )
     calls = {
         "causal_conv": (
             slotted,
@@ -66,6 +71,11 @@ def build(name, device="cpu", dtype=torch.float32):
         "delta_rule": (slotted, rule),
         "gated_norm": (None, norm | {"input": v, "output": rule["output"]}),
         "delta_mixer": (slotted, rule | norm | conv | histories),
+        "commit": (
+            drafted,
+            {"kept": int32([5, 1]), "ring": ring, "v_history": rows(3, 8, 64), "conv_width": 4},
+        ),
+        "fold": (None, {"slots": slotted.slots, "state": rule["state"], "ring": ring}),
         "inkling_prepare": (
             paged,
             kv

@@ -13,7 +13,7 @@ import torch
 import op_calls
 from attnkit import ops
 
-NAMES = [name for name in ops.__all__ if name != "Batch"]
+NAMES = [name for name in ops.__all__ if name not in {"Batch", "mode", "ring_shape"}]
 
 
 def run(name, batch, arguments):
@@ -93,6 +93,78 @@ def test_merging(torch_device):
     after = after_a_call("merge_attention", torch_device)
     shares = after["parts_log_sum_exp"].softmax(0)[..., None]
     torch.testing.assert_close(after["output"], (shares * after["parts"]).sum(0))
+
+
+def test_a_ring_keeps_the_committed_path(torch_device):
+    def rows_of(arguments, rows):
+        names = ("q", "k", "v", "head_decay", "beta", "gate", "output")
+        return arguments | {name: arguments[name][rows] for name in names}
+
+    def int32(*values):
+        return torch.tensor(values, dtype=torch.int32, device=torch_device)
+
+    path = [0, 2, 4]
+    plain = rows_of(op_calls.build("delta_mixer", torch_device)[1], path)
+    ops.delta_mixer(ops.Batch(offsets=int32(0, 3), slots=int32(2)), **plain)
+
+    given = op_calls.build("delta_mixer", torch_device)[1]
+    names = ("q_history", "k_history", "v_history")
+    pools = {name: torch.nn.functional.pad(given[name], (0, 0, 0, 5)) for name in names}
+    shape = ops.ring_shape(given["state"], per_channel=False, draft_tokens=4)
+    pools["ring"] = torch.zeros(shape, device=torch_device)
+    tree = ops.Batch(offsets=int32(0, 5), slots=int32(2), parents=int32(-1, 0, 0, 1, 2))
+    ops.delta_mixer(tree, **rows_of(given, slice(5)) | pools)
+    ops.commit(tree, kept=int32(5), conv_width=4, **pools)
+    ops.fold(slots=int32(2), state=given["state"], ring=pools["ring"])
+    torch.testing.assert_close(given["output"][path], plain["output"])
+    torch.testing.assert_close(given["state"], plain["state"])
+    for name in names:
+        assert_same(pools[name][:, :3], plain[name])
+
+
+def test_a_checkpoint_is_the_state_after_that_token(torch_device):
+    batch, saving = op_calls.build("delta_rule", torch_device)
+    batch.checkpoint_lengths = batch.offsets.new_tensor([[3], [0]])
+    batch.checkpoint_slots = batch.offsets.new_tensor([[1], [-1]])
+    ops.delta_rule(batch, **saving)
+    batch, short = op_calls.build("delta_rule", torch_device)
+    batch.live_tokens = 3
+    ops.delta_rule(batch, **short)
+    torch.testing.assert_close(saving["state"][1], short["state"][2])
+
+
+def test_validation_finds_a_bad_slot_and_writes_nothing(torch_device):
+    batch, arguments = op_calls.build("delta_rule", torch_device)
+    before = tensors(arguments)
+    with ops.mode(validate=True):
+        ops.delta_rule(batch, **arguments)
+    batch.slots[1] = 3
+    with pytest.raises(ValueError, match="but the pool has 3"), ops.mode(validate=True):
+        ops.delta_rule(batch, **arguments)
+    assert_same(tensors(arguments), before)
+    assert not torch.equal(after_a_call("delta_rule", torch_device)["state"], before["state"])
+
+
+def test_the_invariant_mode_gives_a_decode_the_same_bits_in_any_batch(torch_device):
+    generator = torch.Generator().manual_seed(0)
+    keys, values = torch.randn(2, 64, 1, 64, 128, generator=generator).half().to(torch_device)
+    q = torch.randn(200, 8, 128, generator=generator).half().to(torch_device)
+
+    def first_of(count):
+        numbers = torch.arange(256, dtype=torch.int32, device=torch_device)
+        batch = ops.Batch(
+            offsets=numbers[: count + 1],
+            context_lengths=numbers.new_full([count], 4096),
+            kv_pages=numbers[:64].repeat(count, 1),
+            max_length=1,
+        )
+        result = {"output": torch.empty_like(q[:count])}
+        result["log_sum_exp"] = q.new_empty(count, 8, dtype=torch.float32)
+        ops.paged_attention(batch, q=q[:count], keys=keys, values=values, scale=0.1, **result)
+        return [rows[0] for rows in result.values()]
+
+    with ops.mode(batch_invariant=True):
+        assert_same(first_of(200), first_of(1))
 
 
 def test_all_compile_into_one_graph(torch_device):

@@ -24,7 +24,7 @@ class Batch:
             With speculation, [sequences, 1 + drafts].
         has_state: [sequences] bool; where false, the sequence starts from zero.
         accepted: [sequences]; the tokens kept from the previous call. It turns speculation on.
-        speculative: [sequences] bool; by default all are, if `accepted` is given.
+        speculative: [sequences] bool; by default all are, if `accepted` or `parents` is given.
         max_length: no sequence is longer. It only chooses kernels: give 1 for a decode step.
         live_tokens: rows from this one on are padding.
         slot_zero_is_padding: for engines that reserve slot 0.
@@ -33,6 +33,10 @@ class Batch:
         kv_token_slots, conv_token_slots: [tokens] int32 or int64; where to store each new token
             instead, as page * page_size + index in the page.
         max_context: no context is longer.
+        parents: [tokens], in place of `accepted`; it needs a ring. Speculative sequences then
+            bring drafts, each with the index of its parent among them, or -1. `commit` keeps some.
+        checkpoint_lengths, checkpoint_slots: [sequences, checkpoints]; a sequence also saves its
+            state after that many of the call's tokens in that slot. A negative slot saves nothing.
     """
 
     offsets: Array
@@ -49,3 +53,6 @@ class Batch:
     conv_pages: Array | None = None
     conv_token_slots: Array | None = None
     max_context: int | None = None
+    parents: Array | None = None
+    checkpoint_lengths: Array | None = None
+    checkpoint_slots: Array | None = None

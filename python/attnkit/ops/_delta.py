@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from attnkit import _core
 from attnkit.ops._batch import Array, Batch, Written
 from attnkit.ops._declare import operation
 
@@ -50,6 +51,7 @@ def delta_rule(
     beta_sigmoid: bool = True,
     state: Written,
     state_order: StateOrder = "value_key",
+    ring: Written | None = None,
     output: Written,
 ) -> None:
     """The gated delta rule. It L2-normalises q and k, and scales q by key_dim ** -0.5.
@@ -66,6 +68,8 @@ def delta_rule(
         dt_bias: [value_heads] or [value_heads, key_dim], like the decay.
         beta: [tokens, value_heads]; without `beta_sigmoid` the write strength itself, from 0 to 2.
         state: [slots, value_heads, value_dim, key_dim]; with "key_value" the last two swap.
+        ring: float32, of `ring_shape`, and zero at first. It takes the latest updates, which
+            `state` lacks until they are folded in.
     """
 
 
@@ -110,6 +114,7 @@ def delta_mixer(
     beta_sigmoid: bool = True,
     state: Written,
     state_order: StateOrder = "value_key",
+    ring: Written | None = None,
     gate: Array,
     norm_weight: Array,
     epsilon: float = 1e-6,
@@ -120,4 +125,47 @@ def delta_mixer(
 
     The filter's channels are all of q's, then k's, then v's. The three histories may be slices of
     one pool.
+    """
+
+
+def ring_shape(
+    state: Array, *, per_channel: bool, draft_tokens: int = 0, state_order: StateOrder = "value_key"
+) -> tuple[int, int, int, int]:
+    """The shape of a ring for `state`, on which a sequence can verify 1 + draft_tokens tokens.
+
+    `per_channel` is true for `channel_decay`, as in KDA, and false for `head_decay`.
+    """
+    options = {"per_channel": per_channel, "draft_tokens": draft_tokens, "state_order": state_order}
+    return _core.ring_shape({"state": state, **options})
+
+
+@operation
+def commit(
+    batch: Batch,
+    *,
+    kept: Array,
+    ring: Written,
+    q_history: Written | None = None,
+    k_history: Written | None = None,
+    v_history: Written | None = None,
+    conv_width: int | None = None,
+) -> None:
+    """Keeps one path of the drafts that each speculative sequence of `batch` has just verified.
+
+    Args:
+        kept: [sequences] int32; 1 + the index of the path's last draft, or 0 to keep none.
+        q_history, k_history, v_history: those of the convolutions that took the drafts. The one
+            history of a `causal_conv` may be given as any of them.
+        conv_width: needed with a history.
+    """
+
+
+@operation
+def fold(
+    *, slots: Array, state: Written, state_order: StateOrder = "value_key", ring: Written
+) -> None:
+    """Brings these slots of `state` up to date, and empties their rings. Negative ones are skipped.
+
+    Args:
+        slots: [count] int32.
     """
