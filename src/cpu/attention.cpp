@@ -67,16 +67,17 @@ struct Job {
 // Sequences run in waves, each as many as the rows for partial results allow.
 class PagedAttention {
  public:
-  PagedAttention(const Threads& threads, Arena& arena, const PagedAttentionCall& call)
-      : threads_(threads),
+  PagedAttention(const Machine& machine, Arena& arena, const PagedAttentionCall& call)
+      : threads_(machine.threads),
         call_(call),
         group_(call.heads / call.kv_heads),
-        shape_{std::min(TileShape::max_tokens(group_), call.sequences.rows), group_, call.dim},
+        shape_{machine.target, std::min(TileShape::max_tokens(group_), call.sequences.rows), group_,
+               call.dim},
         cut_tokens_(std::min(kMaxCutTokens, shape_.tokens)),
         max_parts_(std::max(1, kMaxCutTasks / call.kv_heads)),
         tile_tokens_(choose_tile_tokens()),
         partials_(arena, max_parts_ * cut_tokens_ * call.heads, call.dim),
-        arenas_(arena, threads, [this](Arena& piece) { TileTask(piece, call_, shape_); }) {}
+        arenas_(arena, threads_, [this](Arena& piece) { TileTask(piece, call_, shape_); }) {}
 
   void run() {
     const PagedSequences& sequences = call_.sequences;
@@ -223,9 +224,9 @@ class PagedAttention {
   std::int64_t task_count_ = 0;
 };
 
-void run_attention(const Threads& threads, Step& step, const PagedAttentionCall& call) {
+void run_attention(const Machine& machine, Step& step, const PagedAttentionCall& call) {
   const Arena::Scope scope(step.arena);
-  PagedAttention attention(threads, step.arena, call);
+  PagedAttention attention(machine, step.arena, call);
   if (!step.planning) attention.run();
 }
 
@@ -238,12 +239,12 @@ namespace attnkit::cpu {
 
 void paged_attention(const Machine& machine, Step& step, const PagedAttentionCall& call) {
   step.log.ran("cpu_attention");
-  ATTNKIT_FOR_TARGET(machine.target, run_attention)(machine.threads, step, call);
+  ATTNKIT_FOR_TARGET(machine.target, run_attention)(machine, step, call);
 }
 
 void dense_attention(const Machine& machine, Step& step, const DenseAttentionCall& call) {
   step.log.ran("cpu_dense_attention");
-  ATTNKIT_FOR_TARGET(machine.target, run_dense_attention)(machine.threads, step, call);
+  ATTNKIT_FOR_TARGET(machine.target, run_dense_attention)(machine, step, call);
 }
 
 }  // namespace attnkit::cpu

@@ -20,8 +20,10 @@
 #endif
 
 #include <functional>
+#include <optional>
 #include <utility>
 
+#include "cpu/attention_amx-inl.hpp"
 #include "cpu/attention_direct-inl.hpp"
 #include "cpu/attention_product-inl.hpp"
 #include "cpu/attention_softmax-inl.hpp"
@@ -42,6 +44,7 @@ struct KeyBlock {
 };
 
 struct TileShape {
+  Target target;
   int tokens;  // at most
   int group;   // query heads per KV head
   int dim;
@@ -95,8 +98,14 @@ class AttentionLoop {
         value_dim_(shape.value_dim),
         padded_(round_up(shape.dim, kLanes)),
         queries_(skewed_matrix(arena, shape.rows(), padded_)),
-        logits_(arena, shape.rows(), kBlockKeys),
-        panel_(skewed_matrix(arena, kBlockKeys, kPanelChannels)) {}
+        logits_(arena, round_up(shape.rows(), 2 * amx::kLines), kBlockKeys),
+        panel_(skewed_matrix(arena, kBlockKeys, kPanelChannels)) {
+#if HWY_TARGET == HWY_AVX3
+    if (shape.target == Target::kAmx && AmxProducts::takes(dim_, value_dim_)) {
+      amx_.emplace(arena, shape.rows(), dim_, value_dim_);
+    }
+#endif
+  }
 
   void load_queries(const QueryTile& tile, const Rows& q, float scale) {
     tile_ = tile;
@@ -108,6 +117,13 @@ class AttentionLoop {
         store(hn::Mul(load(query + i), splat(scale)), query + i);
       }
     }
+#if HWY_TARGET == HWY_AVX3
+    scale_ = scale;
+    amx_has_queries_ = amx_ && !direct_ && q.dtype == DType::kBF16;
+    for (int row = 0; amx_has_queries_ && row < tile.rows(); ++row) {
+      amx_->stage_query(row, tile.in(q, row).data);
+    }
+#endif
   }
 
   /// Adds the keys in `range`, which must all be readable, to `softmax`. Keys in several segments
@@ -116,6 +132,10 @@ class AttentionLoop {
   void attend(KeyRange range, const Keys& keys, const Visibility& visibility, const Bias& bias,
               const RunningSoftmax& softmax) {
     dtype_ = keys.dtype();
+#if HWY_TARGET == HWY_AVX3
+    std::optional<amx::Session> session;
+    if (amx_has_queries_ && dtype_ == DType::kBF16) session.emplace();
+#endif
     int origin = range.begin - range.begin % kBlockKeys;
     BlockRows* current = &located_[0];
     BlockRows* next = &located_[1];
@@ -128,6 +148,14 @@ class AttentionLoop {
       look_ahead(*next);
       const KeyBlock block = see(range, origin, visibility);
       if (block.columns.empty()) continue;
+#if HWY_TARGET == HWY_AVX3
+      if (session) {
+        score_on_amx(*current);
+        bias.add(block, logits_);
+        weigh_and_add_on_amx(*current, softmax);
+        continue;
+      }
+#endif
       direct_ ? score_directly(*current) : score_staged(*current, block.columns);
       bias.add(block, logits_);
       weigh(softmax);
@@ -219,6 +247,46 @@ class AttentionLoop {
                                        rows, list(block.values, columns, 0, dim_), &ahead_});
     });
   }
+
+#if HWY_TARGET == HWY_AVX3
+  // Calls `body(first row, rows)` for each strip in which some row sees the block.
+  template <class Body>
+  void for_each_strip(const Body& body) {
+    static_assert(AmxProducts::kKeys == kBlockKeys);
+    for (int first = 0; first < tile_.rows(); first += AmxProducts::kStripRows) {
+      const int rows = std::min(AmxProducts::kStripRows, tile_.rows() - first);
+      ahead_.keep_pace(rows * kBlockKeys * (padded_ / kLanes));
+      const auto tokens = seen_.begin();
+      if (!std::all_of(tokens + first / tile_.group, tokens + ceil_div(first + rows, tile_.group),
+                       std::mem_fn(&KeyRange::empty))) {
+        body(first, rows);
+      }
+    }
+  }
+
+  void score_on_amx(const BlockRows& block) {
+    amx_->stage_keys(block.keys.data());
+    for_each_strip([&](int first, int rows) { amx_->score(first, rows, scale_, logits_); });
+  }
+
+  void weigh_and_add_on_amx(const BlockRows& block, const RunningSoftmax& softmax) {
+    const bool left_out = amx_->stage_values(block.values.data());
+    for_each_strip([&](int first, int rows) HWY_ATTR {
+      for (int row = first; row < first + rows; ++row) {
+        const KeyRange columns = seen_[row / tile_.group];
+        if (!columns.empty()) softmax.weigh(row, logits_[row], columns);
+        amx_->stage_weights(row - first, logits_[row], columns);
+        if (!left_out) continue;
+        amx_->add_non_finite(block.values.data(), logits_[row], columns, softmax.value_sums()[row]);
+      }
+      amx_->add_values(rows, corner(softmax.value_sums(), first, 0));
+    });
+  }
+
+  std::optional<AmxProducts> amx_;
+  bool amx_has_queries_ = false;
+  float scale_ = 0;
+#endif
 
   int dim_;
   int value_dim_;

@@ -96,7 +96,8 @@ std::unique_ptr<Backend> make_backend(const Machine& machine) {
 }  // namespace cpu
 
 std::unique_ptr<Backend> make_cpu_backend(const ContextOptions& options) {
-  return cpu::make_backend({cpu::best_target(options.portable), cpu::Threads(options.threads)});
+  return cpu::make_backend(
+      {cpu::supported_targets(options.portable).back(), cpu::Threads(options.threads)});
 }
 
 }  // namespace attnkit

@@ -10,7 +10,7 @@
 #include "core/sparse_calls.hpp"
 #include "core/sparse_rules.hpp"
 #include "cpu/attention_loop-inl.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/kernels.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
@@ -91,11 +91,12 @@ class DenseTask {
   RowPlace place_;  // of the tile's first row
 };
 
-inline void run_dense_attention(const Threads& threads, Step& step,
+inline void run_dense_attention(const Machine& machine, Step& step,
                                 const DenseAttentionCall& call) {
   const Arena::Scope scope(step.arena);
+  const Threads& threads = machine.threads;
   const int rows = call.sequences.rows;
-  const TileShape shape{std::min(kMaxTileRows, rows), 1, call.dim, call.value_dim};
+  const TileShape shape{machine.target, std::min(kMaxTileRows, rows), 1, call.dim, call.value_dim};
   const ThreadArenas arenas(step.arena, threads,
                             [&](Arena& piece) { DenseTask(piece, call, shape); });
   if (step.planning) return;

@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "cpu/linear.cpp"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
+#include "cpu/linear_amx-inl.hpp"
 #include "cpu/linear_products-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -275,34 +276,40 @@ class Projection {
   ThreadArenas arenas_;
 };
 
-// Calls `body` with a value of the product's type.
+// Calls `body` with a null pointer of the projection's type.
 template <class Body>
-void visit_product(const PackedWeights& weights, bool pairs, const Body& body) {
-  if (pairs) {
-    body(PairProduct());
+void visit_projection(const PackedWeights& weights, [[maybe_unused]] Unit unit, const Body& body) {
+#if HWY_TARGET == HWY_AVX3
+  if (unit == Unit::kTiles) {
+    body(static_cast<AmxProjection*>(nullptr));
     return;
   }
+  if (unit == Unit::kPairs) {
+    body(static_cast<Projection<PairProduct>*>(nullptr));
+    return;
+  }
+#endif
   if (weights.dtype() == DType::kBF16) {
-    body(WidenedProduct());
+    body(static_cast<Projection<WidenedProduct>*>(nullptr));
   } else if (weights.dtype() == DType::kF16) {
-    body(PlainProduct<F16>());
+    body(static_cast<Projection<PlainProduct<F16>>*>(nullptr));
   } else {
-    body(PlainProduct<float>());
+    body(static_cast<Projection<PlainProduct<float>>*>(nullptr));
   }
 }
 
 void run_linear(const Threads& threads, Step& step, const LinearCall& call,
-                const PackedWeights& weights, bool pairs) {
+                const PackedWeights& weights, Unit unit) {
   const Arena::Scope scope(step.arena);
-  visit_product(weights, pairs, [&]<class Product>(Product /*tag*/) {
-    const Projection<Product> projection(threads, step.arena, call, weights);
+  visit_projection(weights, unit, [&]<class Kernel>(Kernel* /*type*/) {
+    const Kernel projection(threads, step.arena, call, weights);
     if (!step.planning) projection.run();
   });
 }
 
 // A task is a whole projection on one thread: one head, for a band of rows.
 void run_head_linear(const Threads& threads, Step& step, const HeadLinearCall& call,
-                     const PackedHeads& weights, bool pairs) {
+                     const PackedHeads& weights, Unit unit) {
   const Arena::Scope scope(step.arena);
   const Threads alone(1);
   const std::int64_t rows = call.input.size(0);
@@ -315,18 +322,16 @@ void run_head_linear(const Threads& threads, Step& step, const HeadLinearCall& c
     };
     return LinearCall{.input = band(call.input), .output = band(call.output)};
   };
-  visit_product(weights.stacked(), pairs, [&]<class Product>(Product /*tag*/) {
+  visit_projection(weights.stacked(), unit, [&]<class Kernel>(Kernel* /*type*/) {
     const ThreadArenas arenas(step.arena, threads, [&](Arena& piece) {
-      Projection<Product>(alone, piece, part(0), weights.stacked());
+      Kernel(alone, piece, part(0), weights.stacked());
     });
     if (step.planning) return;
     const std::int64_t grain =
         ceil_div(kGrainProducts, weights.inputs() * weights.outputs() * rows);
     threads.parallel_for(weights.heads() * bands, grain, [&](std::int64_t task, int thread) {
       Arena arena = arenas.of(thread);
-      Projection<Product>(alone, arena, part(task), weights.stacked(),
-                          weights.first_output(task / bands))
-          .run();
+      Kernel(alone, arena, part(task), weights.stacked(), weights.first_output(task / bands)).run();
     });
   });
 }
@@ -339,9 +344,17 @@ HWY_AFTER_NAMESPACE();
 namespace attnkit::cpu {
 namespace {
 
-bool multiplies_pairs(const Machine& machine, const Tensor& input, const PackedWeights& weights) {
-  return machine.target == Target::kAvx512Bf16 && input.dtype() == DType::kBF16 &&
-         weights.dtype() == DType::kBF16;
+// In the order of the units.
+constexpr std::array kLinearNames = {"cpu_linear", "cpu_linear_bf16", "cpu_linear_amx"};
+constexpr std::array kHeadNames = {"cpu_head_linear", "cpu_head_linear_bf16",
+                                   "cpu_head_linear_amx"};
+
+// The number of rows has no say, so that it changes no bit.
+Unit choose_unit(const Machine& machine, const Tensor& input, const PackedWeights& weights) {
+  if (weights.dtype() != DType::kBF16) return Unit::kFloats;
+  if (machine.target == Target::kAmx) return Unit::kTiles;
+  const bool pairs = machine.target == Target::kAvx512Bf16 && input.dtype() == DType::kBF16;
+  return pairs ? Unit::kPairs : Unit::kFloats;
 }
 
 }  // namespace
@@ -349,18 +362,18 @@ bool multiplies_pairs(const Machine& machine, const Tensor& input, const PackedW
 void linear(const Machine& machine, Step& step, const LinearCall& call) {
   const auto* weights = dynamic_cast<const PackedWeights*>(call.weight);
   require(weights != nullptr, "linear: the weights were packed for another device than the cpu");
-  const bool pairs = multiplies_pairs(machine, call.input, *weights);
-  step.log.ran(pairs ? "cpu_linear_bf16" : "cpu_linear");
-  ATTNKIT_FOR_TARGET(machine.target, run_linear)(machine.threads, step, call, *weights, pairs);
+  const Unit unit = choose_unit(machine, call.input, *weights);
+  step.log.ran(kLinearNames[static_cast<int>(unit)]);
+  ATTNKIT_FOR_TARGET(machine.target, run_linear)(machine.threads, step, call, *weights, unit);
 }
 
 void head_linear(const Machine& machine, Step& step, const HeadLinearCall& call) {
   const auto* weights = dynamic_cast<const PackedHeads*>(call.weight);
   require(weights != nullptr && weights->heads() == call.input.size(1),
           "head_linear: the weights were not packed for ", call.input.size(1), " heads on the cpu");
-  const bool pairs = multiplies_pairs(machine, call.input, weights->stacked());
-  step.log.ran(pairs ? "cpu_head_linear_bf16" : "cpu_head_linear");
-  ATTNKIT_FOR_TARGET(machine.target, run_head_linear)(machine.threads, step, call, *weights, pairs);
+  const Unit unit = choose_unit(machine, call.input, weights->stacked());
+  step.log.ran(kHeadNames[static_cast<int>(unit)]);
+  ATTNKIT_FOR_TARGET(machine.target, run_head_linear)(machine.threads, step, call, *weights, unit);
 }
 
 }  // namespace attnkit::cpu

@@ -72,8 +72,6 @@ struct PairProduct {
     return sum;
   }
 };
-#else
-using PairProduct = WidenedProduct;
 #endif
 
 }  // namespace attnkit::cpu::HWY_NAMESPACE

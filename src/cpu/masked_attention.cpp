@@ -124,16 +124,17 @@ class TileTask {
 
 class MaskedAttention {
  public:
-  MaskedAttention(const Threads& threads, Arena& arena, const MaskedAttentionCall& call)
-      : threads_(threads),
+  MaskedAttention(const Machine& machine, Arena& arena, const MaskedAttentionCall& call)
+      : threads_(machine.threads),
         call_(call),
         group_(call.heads / call.kv_heads),
-        shape_{std::min(TileShape::max_tokens(group_), call.length), group_, call.dim},
+        shape_{machine.target, std::min(TileShape::max_tokens(group_), call.length), group_,
+               call.dim},
         cut_rows_(std::min(kMaxCutRows, shape_.tokens)),
         max_parts_(std::max(1, kMaxCutTasks / call.kv_heads)),
         mask_(arena, call),
         partials_(arena, max_parts_ * cut_rows_ * call.heads, call.dim),
-        arenas_(arena, threads, [this](Arena& piece) { TileTask(piece, call_, mask_, shape_); }) {}
+        arenas_(arena, threads_, [this](Arena& piece) { TileTask(piece, call_, mask_, shape_); }) {}
 
   void run() const {
     threads_.parallel_for(call_.length, kMaxCutRows,
@@ -218,9 +219,9 @@ class MaskedAttention {
   ThreadArenas arenas_;
 };
 
-void run_masked_attention(const Threads& threads, Step& step, const MaskedAttentionCall& call) {
+void run_masked_attention(const Machine& machine, Step& step, const MaskedAttentionCall& call) {
   const Arena::Scope scope(step.arena);
-  const MaskedAttention attention(threads, step.arena, call);
+  const MaskedAttention attention(machine, step.arena, call);
   if (!step.planning) attention.run();
 }
 
@@ -233,7 +234,7 @@ namespace attnkit::cpu {
 
 void masked_attention(const Machine& machine, Step& step, const MaskedAttentionCall& call) {
   step.log.ran("cpu_masked_attention");
-  ATTNKIT_FOR_TARGET(machine.target, run_masked_attention)(machine.threads, step, call);
+  ATTNKIT_FOR_TARGET(machine.target, run_masked_attention)(machine, step, call);
 }
 
 }  // namespace attnkit::cpu

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/elements.hpp"
+#include "cpu/amx.hpp"
 
 namespace attnkit::cpu {
 namespace {
@@ -102,8 +103,8 @@ PackedWeights::PackedWeights(Backend& backend, std::int64_t outputs, std::int64_
                              DType dtype)
     : PackedMatrix(outputs, inputs),
       dtype_(dtype),
-      panel_bytes_(ceil_div<std::int64_t>(inputs, kStepInputs) * kStepInputs * kPanelOutputs *
-                   static_cast<std::int64_t>(size_of(dtype))),
+      panel_bytes_(ceil_div<std::int64_t>(inputs, amx::kStepInputs) * amx::kStepInputs *
+                   kPanelOutputs * static_cast<std::int64_t>(size_of(dtype))),
       memory_(backend.allocate(
           checked_product(groups() * (kGroupOutputs / kPanelOutputs), panel_bytes_))) {}
 

@@ -14,7 +14,7 @@ namespace attnkit::cpu {
 ///
 /// A panel holds 16 outputs and runs along the inputs, two to a step. A bf16 step is
 /// [output][input], so that a 32-bit lane is a pair; an f16 or f32 step is [input][output].
-/// Zeros pad the inputs to whole steps and the outputs to whole groups of four panels.
+/// Zeros pad the inputs to whole tiles of AMX and the outputs to whole groups of four panels.
 class PackedWeights final : public PackedMatrix {
  public:
   static constexpr int kPanelOutputs = 16;

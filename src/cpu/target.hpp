@@ -11,12 +11,15 @@ enum class Target : std::uint8_t {
   kAvx2,
   kAvx512,
   kAvx512Bf16,  // kAvx512, with bf16 dot products in projections
+  kAmx,         // kAvx512Bf16, with tiles in projections and attention
 };
 
-/// The targets that this processor runs, slowest first.
-std::vector<Target> supported_targets();
-/// The fastest of them; at most AVX2 if `portable`.
-Target best_target(bool portable);
+/// What multiplies a projection's weights: vectors of fp32, vectors of bf16 pairs, or AMX.
+enum class Unit : std::uint8_t { kFloats, kPairs, kTiles };
+
+/// The targets that this process can run, slowest first; at most AVX2 if `portable`. Otherwise it
+/// asks Linux for leave to use AMX.
+std::vector<Target> supported_targets(bool portable = false);
 const char* name_of(Target target);
 
 }  // namespace attnkit::cpu

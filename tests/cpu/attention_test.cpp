@@ -54,13 +54,13 @@ class CpuAttention : public InstructionSetTest {
     ops::PagedAttentionArgs args = rig.args;
     args.q = args.q.slice(0, row, length);
     args.bias.coefficients = args.bias.coefficients.slice(0, row, length);
-    std::vector<float> output(args.q.numel());
-    args.output = Tensor(output.data(), DType::kF32, args.q.shape());
-    args.log_sum_exp = {};
     Context cpu = context();
+    const Buffer output = cpu.allocate(args.q.dtype(), args.q.shape());
+    args.output = output.tensor();
+    args.log_sum_exp = {};
     cpu.reserve_workspace(ops::workspace_bytes(cpu, batch, args));
     ops::paged_attention(cpu, batch, args);
-    return {output.begin(), output.end()};
+    return values_of({output.tensor()});
   }
 
   static std::vector<double> output_rows(const AttentionRig& rig, int row, int length) {
@@ -75,12 +75,14 @@ class CpuAttention : public InstructionSetTest {
 };
 
 TEST_P(CpuAttention, ThreadCountChangesNoBit) {
-  std::vector<AttentionCase> cases(4, mixed_case());
+  std::vector<AttentionCase> cases(5, mixed_case());
   cases[1].cache_dtype = DType::kBF16;
   cases[1].window = 1050;
   cases[2].cache_dtype = DType::kF8E4M3;
   cases[2].bias = Bias::kTable;
   cases[3].dim = 64;  // short steps then read the cache in place
+  cases[4].dim = 96;
+  cases[4].dtype = DType::kBF16;  // for AMX
   for (const AttentionCase& c : cases) {
     EXPECT_TRUE(
         same_values(checked_results<AttentionRig>(c, 7), checked_results<AttentionRig>(c, 1)));
@@ -98,9 +100,11 @@ TEST_P(CpuAttention, ThreadCountChangesNoBitOfThePreparation) {
 
 TEST_P(CpuAttention, OtherSequencesAndCutsOfAPrefillChangeNoBit) {
   Context cpu = context(3);
-  for (const int dim : {40, 64}) {
+  for (const auto& [dim, dtype] :
+       {std::pair{40, DType::kF32}, {64, DType::kF32}, {64, DType::kBF16}}) {
     AttentionCase c = mixed_case();
     c.dim = dim;
+    c.dtype = dtype;
     AttentionRig rig(cpu);
     rig.stage(c);
     rig.run();
@@ -124,14 +128,40 @@ TEST_P(CpuAttention, NanValueSpoilsOnlyTheTokensThatSeeIt) {
   AttentionCase c = mixed_case();
   c.batch = {{{40, 0}}};
   c.window = 10;
+  c.dim = 32;
   Context cpu = context();
-  AttentionRig rig(cpu);
-  rig.stage(c);
-  convert(cached(rig, rig.args.cache.values, 17), Array({c.kv_heads, c.dim}, NAN).tensor());
-  rig.run();
-  for (int row = 0; row < 40; ++row) {
-    EXPECT_EQ(std::isnan(root_mean_square(output_rows(rig, row, 1))), row >= 17 && row < 27) << row;
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    c.dtype = dtype;
+    AttentionRig rig(cpu);
+    rig.stage(c);
+    convert(cached(rig, rig.args.cache.values, 17), Array({c.kv_heads, c.dim}, NAN).tensor());
+    rig.run();
+    for (int row = 0; row < 40; ++row) {
+      EXPECT_EQ(std::isnan(root_mean_square(output_rows(rig, row, 1))), row >= 17 && row < 27)
+          << row << " in " << dtype;
+    }
   }
+}
+
+// A weight that lost bits would move the output across a rounding boundary far more often.
+TEST_P(CpuAttention, Bf16OutputsAreTheRoundedFp32Ones) {
+  Context cpu = context(2);
+  AttentionRig rig(cpu);
+  rig.stage({.batch = {{{200, 100}}}});
+  rig.run();
+  const std::vector<double> narrow = output_rows(rig, 0, 200);
+  std::vector<Buffer> wide;
+  for (Tensor* tensor :
+       {&rig.args.q, &rig.args.bias.coefficients, &rig.args.bias.profiles, &rig.args.output}) {
+    convert(wide.emplace_back(cpu.allocate(DType::kF32, tensor->shape())).tensor(), *tensor);
+    *tensor = wide.back().tensor();
+  }
+  cpu.reserve_workspace(ops::workspace_bytes(cpu, rig.batch, rig.args));
+  ops::paged_attention(cpu, rig.batch, rig.args);
+  const Array rounded = Array(rig.args.output.slice(0, 0, 200)).rounded_to(DType::kBF16);
+  std::size_t moved = 0;
+  for (std::size_t i = 0; i < narrow.size(); ++i) moved += narrow[i] != rounded.values()[i] ? 1 : 0;
+  EXPECT_LT(moved, narrow.size() / 1000);
 }
 
 TEST_P(CpuAttention, EveryFp8CodeIsReadExactly) {

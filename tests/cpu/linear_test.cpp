@@ -60,6 +60,7 @@ class CpuLinear : public InstructionSetTest {
     Context packer = context_on(cpu::Target::kBaseline, 2);
     for (const auto& [stored, dtype] : {std::pair{DType::kBF16, DType::kBF16},
                                         {DType::kBF16, DType::kF32},
+                                        {DType::kBF16, DType::kF16},
                                         {DType::kF16, DType::kF16},
                                         {DType::kF32, DType::kF32}}) {
       if (stored == DType::kF32) weights.values().back() = 1025;  // bf16 cannot hold it
@@ -75,7 +76,8 @@ class CpuLinear : public InstructionSetTest {
 };
 
 TEST_P(CpuLinear, EdgesOfTilesBandsAndSlabs) {
-  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 11, 95, 96, 258, 259, 517, 1032, 1033, 2100}) {
+  for (const int rows :
+       {1, 2, 3, 4, 5, 6, 7, 11, 16, 17, 33, 95, 96, 258, 259, 517, 1032, 1033, 2100}) {
     expect_exact({rows, 5, 3});
   }
   expect_exact({1040, 259, 2});
@@ -84,13 +86,32 @@ TEST_P(CpuLinear, EdgesOfTilesBandsAndSlabs) {
 
 TEST_P(CpuLinear, EdgesOfStepsAndBlocks) {
   for (const int inputs : {1, 2, 3, 17, 255, 256, 257, 511, 513, 1025}) {
-    for (const int rows : {1, 8}) expect_exact({rows, inputs, 18});
+    for (const int rows : {1, 8, 17}) expect_exact({rows, inputs, 18});
   }
 }
 
 TEST_P(CpuLinear, EdgesOfPanelsAndGroups) {
   for (const int outputs : {1, 15, 16, 17, 63, 64, 65, 200}) {
     for (const int rows : {1, 2, 9}) expect_exact({rows, 35, outputs});
+  }
+  expect_exact({40, 1100, 600});  // several spans and blocks of AMX
+}
+
+TEST_P(CpuLinear, Bf16WeightsMeetEveryBitOfWiderInputs) {
+  constexpr int kSize = 40;
+  Random random(4);
+  Array identity({kSize, kSize});
+  for (int i = 0; i < kSize; ++i) identity.rows(i)[i] = 1;
+  Context cpu = context();
+  for (const DType dtype : {DType::kF32, DType::kF16}) {
+    const auto packed = pack(cpu, identity, DType::kBF16, dtype);
+    for (const int rows : {2, 30}) {
+      const Array input = Array::normal(random, {rows, kSize}).rounded_to(dtype);
+      EXPECT_TRUE(
+          same_values(project(cpu, input.tensor(), *packed, dtype).values(), input.values()));
+    }
+    const auto ones = pack(cpu, Array({1, 1}, 1), DType::kBF16, dtype);
+    EXPECT_EQ(project(cpu, Array({1, 1}, INFINITY).tensor(), *ones, dtype).values()[0], INFINITY);
   }
 }
 
