@@ -74,6 +74,21 @@ TEST_F(AttentionChoice, ABatchThatMayBeMixedIsDividedByLength) {
   EXPECT_THAT(verdicts(), ElementsAre("cuda_attention_prefill_hopper_tma"));
 }
 
+TEST_F(AttentionChoice, ALonePromptOfAFewTokensIsAPrefill) {
+  const auto prefills = [&](int length, int context, const Gpu& gpu = kH100) {
+    PagedAttentionCall call = attention_call(1, length);
+    call.sequences.live_rows = length;
+    call.sequences.max_context = context;
+    return route(call, gpu).prefill;
+  };
+  Gpu invariant = kH100;
+  invariant.batch_invariant = true;
+  EXPECT_TRUE(prefills(8, 8));
+  EXPECT_FALSE(prefills(8, 8, invariant));
+  EXPECT_FALSE(prefills(8, 1000));
+  EXPECT_FALSE(prefills(1, 8));
+}
+
 TEST_F(AttentionChoice, AShortChunkOfALongContextHasItsKeysDivided) {
   const auto prefills = [&](int length, int context, int window = PagedAttentionCall::kNoWindow) {
     PagedAttentionCall call = attention_call(1, length);

@@ -247,6 +247,24 @@ void test_every_code(Rig& rig, const AttentionCase& c) {
   Faults("output").compare_values(0, args.output.select(0, 0), expected.tensor(), 0);
 }
 
+// Moving an FP8 NaN's bits into bf16 gives a finite number, which would hide a damaged cache.
+void test_nan_code(Rig& rig, const AttentionCase& c) {
+  const Staged staged = stage(rig, c);
+  const ops::SparseAttentionArgs& args = staged.args;
+  const Tensor codes = c.cache == kF8 ? args.cache.rows : split_latent_pool(args.cache.rows).codes;
+  for (const auto [row, channel, code] : {std::array{0, 3, 0x7F}, {1, 510, 0xFF}}) {
+    const int slot = row == 0 ? staged.slots.at(row).front() : staged.slots.at(row).back();
+    data_of<std::uint8_t>(codes.select(0, slot / 64).select(0, slot % 64))[channel] = code;
+  }
+  run(rig, args, false, c.heads);
+  for (int row = 0; row < 3; ++row) {
+    Array output(args.output.select(0, row));
+    EXPECT_EQ(std::ranges::count_if(output.values(), [](double x) { return std::isnan(x); }),
+              row < 2 ? c.heads * c.latent : 0)
+        << "row " << row;
+  }
+}
+
 std::string format_name(DType cache) {
   return cache == kBF16 ? "Bf16" : cache == kF8 ? "Fp8" : "BlockScaled";
 }
@@ -272,6 +290,7 @@ std::vector<AttentionCase> cases_of(DType cache) {
       {.name = "LargeLogits", .setting = {few}, .k = 280, .heads = 32, .logit_deviation = 60},
       {"WildEntries", gpu(flawed_batch()), 200, 16, cache, Lists::kWild},
       {"WildEntriesHeads64", gpu(flawed_batch()), 200, 64, cache, Lists::kWild},
+      {"WildEntriesHeads100", gpu(flawed_batch()), 200, 100, cache, Lists::kWild},
       {"ManyDecodes", gpu(decode_batch(150, 200)), 130, 16},
       {"ManyRowsHeads32", gpu({{{300, 400}, {40, 0}}}), 200, 32, cache, Lists::kHoles},
       {"ManyRowsHeads128", gpu({{{150, 400}, {9, 0}}}), 192, 128},
@@ -415,6 +434,10 @@ bool register_all() {
     register_cases<AttentionCase>(
         "SparseAttention", test_every_code,
         {{name, {{{{1, 9}}}}, 1, 16, cache}, {name + "Heads64", {{{{1, 9}}}}, 1, 64, cache}});
+    const Setting three{decode_batch(3, 100)};
+    register_cases<AttentionCase>("SparseAttention", test_nan_code,
+                                  {{format_name(cache) + "NanCode", three, 90, 16, cache},
+                                   {format_name(cache) + "NanCodeHeads64", three, 90, 64, cache}});
   }
   register_cases("SparseAttention", test_attention, other_cases());
   register_cases<MergeCase>(

@@ -53,8 +53,9 @@ class CaseTest : public testing::Test {
     std::optional<Context> own;
     if (target_.kind == DeviceKind::kCpu) {
       const bool baseline = target_.name == kBaseline;
-      own = context_on(baseline ? cpu::Target::kBaseline : cpu::best_target(target_.portable),
-                       threads);
+      own = context_on(
+          baseline ? cpu::Target::kBaseline : cpu::supported_targets(target_.portable).back(),
+          threads);
     }
     Context& context = own ? *own : context_of(target_);
     Rig rig(context, setting_, is_twin);

@@ -1,6 +1,7 @@
 // The indexer's scores, top-k, and the two together.
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cmath>
 #include <numeric>
 
@@ -213,6 +214,33 @@ void test_workspaces(Rig& rig, const IndexCase& c) {
   check_lists(rig, c, args);
 }
 
+// Offsets that fall or leave the rows, and lengths of any size. The rig finds stray writes.
+void test_wild_batch(Rig& rig, const IndexCase& c) {
+  ops::SelectArgs args = stage_indexer(rig, c);
+  const int rows = c.setting.batch.rows();
+  const int longest = c.setting.batch.longest_context();
+  args.indices = rig.allocate("indices", DType::kI32, {rows, c.k});
+  const Tensor scores = rig.allocate("scores", kF32, {rows, longest});
+  const auto draw = [&](const Tensor& tensor, int most) {
+    const std::array wild = {INT_MIN, -1, most + 1, INT_MAX};
+    for (int& value : std::span(data_of<int>(tensor), tensor.numel())) {
+      const auto kind = static_cast<int>(rig.random.uniform(0, 16));
+      value = kind < std::ssize(wild) ? wild[kind] : static_cast<int>(rig.random.uniform(0, most));
+    }
+  };
+  for (int round = 0; round < 8; ++round) {
+    draw(rig.batch.offsets, rows);
+    draw(rig.batch.context_lengths, longest);
+    run_scores(rig, rig.batch, {args.queries, args.cache, scores});
+    std::fill_n(data_of<int>(args.indices), args.indices.numel(), -7);
+    run_select(rig, args);
+    for (int row = 0; row < rows; ++row) {
+      const auto [least, most] = std::ranges::minmax(list_of(args.indices, row));
+      ASSERT_TRUE(least >= -1 && most < longest) << "row " << row << ": " << least << ", " << most;
+    }
+  }
+}
+
 std::vector<IndexCase> index_cases() {
   const BatchShape mixed = mixed_batch();
   BatchShape unhinted = mixed;
@@ -281,6 +309,8 @@ float draw_score(Random& random, int row, int position) {
       return normal > 3 ? normal : special[position % 2 == 0 ? 0 : 3];
     case 6:
       return -std::exp(20 * normal);
+    case 7:  // in bursts, which mislead a sample
+      return normal + 8 * std::sin(static_cast<float>(position / 24 * (row + 100) % 9973));
     default:
       return normal;
   }
@@ -349,6 +379,12 @@ std::vector<TopKCase> top_k_cases() {
       {"KBeyondTheColumns", {}, 100, 3000},
       {"H3Far", {.batch = {{{130, 0}}}, .twin = Twin::kFar}, 300, 64, falling(130, 300, 1)},
       {"ManyRows", {.gpu_only = true}, 6000, 2048, falling(400, 6000, 11)},
+      {"ManyLongRows", {.gpu_only = true}, 20000, 2048, falling(160, 20000, 83)},
+      {"UnalignedLongRows",
+       {.layout = Layout::kUnaligned, .gpu_only = true},
+       40002,
+       2048,
+       falling(24, 40002, 1001)},
       {"LengthsOutOfRange", {.gpu_only = true}, 3000, 512, {-5, 1 << 30, 3001, 2000}},
       {"OneRow128K", {.gpu_only = true, .graph = true}, kLongContext, 2048, {kLongContext}},
       {"Rows128K", {.gpu_only = true}, kLongContext, 2048, falling(8, kLongContext, 999)},
@@ -408,6 +444,9 @@ bool register_all() {
         .k = 2048,
         .heads = 32,
         .spare_workspace = std::size_t{9 * 256} << 20}});
+  register_cases<IndexCase>(
+      "Select", test_wild_batch,
+      {{"WildBatch", {.batch = decode_batch(12, 7000, 4), .gpu_only = true}}});
   register_cases("TopK", test_top_k, top_k_cases());
   register_case("TopK", "H9Crowded", {}, test_crowded_scores);
   register_case("TopK", "H10Ties", {}, test_tied_scores);

@@ -91,6 +91,13 @@ bool too_few_row_tiles(const Gpu& gpu, const PagedAttentionCall& call) {
          std::min(sequences.max_context, call.window) >= kKeysWorthDividing;
 }
 
+// The decode would have no keys to divide, and takes longer for each further row.
+bool is_tiny_prompt(const PagedSequences& sequences) {
+  constexpr int kMostDecodedRows = 2;
+  return sequences.count == 1 && sequences.max_length > kMostDecodedRows &&
+         sequences.max_context <= kHopperKeys;
+}
+
 // A box is a run of keys that one page holds whole, wherever it lies in a tile.
 int box_rows(const KvPools& cache) { return std::gcd(cache.pages.page_size, kHopperKeys); }
 
@@ -144,8 +151,10 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
     return {};
   }
   const int short_length = std::max(kDecodeRows / (call.heads / call.kv_heads), 1);
-  if (call.sequences.max_length <= short_length ||
-      (!gpu.batch_invariant && too_few_row_tiles(gpu, call))) {
+  const bool is_short = call.sequences.max_length <= short_length;
+  if (gpu.batch_invariant
+          ? is_short
+          : (is_short && !is_tiny_prompt(call.sequences)) || too_few_row_tiles(gpu, call)) {
     log.ran("cuda_attention_decode");
     return {.decode = true, .decode_length = INT_MAX};  // in case the hint is wrong
   }

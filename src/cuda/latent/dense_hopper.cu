@@ -81,7 +81,6 @@ class DenseConsumer {
   __device__ __forceinline__ bool begin_task() {
     pipeline_.queries_filled[warpgroup_].wait(tasks_++);
     const RowTile rows = pipeline_.tasks[warpgroup_];
-    __syncwarp();  // one lane will give it back for all
     const int first_row = warp_ * kBlockSize;
     positions_[0] = rows.position(first_row + tile::pair_row(0));
     positions_[1] = rows.position(first_row + tile::pair_row(1));
@@ -120,9 +119,7 @@ class DenseConsumer {
     ptx::wgmma_wait<kPending>();
     tile::pin(scores_);
     pipeline_.key_buffers.release(step);
-    if (first_key_ + kKeys >= end_key_ && tile::lane_id() == 0) {
-      pipeline_.queries_emptied[warpgroup_].arrive();
-    }
+    if (first_key_ + kKeys >= end_key_) pipeline_.queries_emptied[warpgroup_].arrive();
     if (new_task) softmax_ = {};
     hide_future(scores_, positions_, first_key_);
     const attention::Rescale rescale = softmax_.weigh(scores_, call_.scale * kLog2E);

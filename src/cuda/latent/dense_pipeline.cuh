@@ -33,7 +33,7 @@ struct DensePipeline {
 
   __device__ __forceinline__ void init() {
     for (ptx::Barrier& barrier : queries_filled) barrier.init(1);
-    for (ptx::Barrier& barrier : queries_emptied) barrier.init(kDenseWarps / kConsumers);
+    for (ptx::Barrier& barrier : queries_emptied) barrier.init(kWarpgroup);
     key_buffers.init(1);
     value_buffers.init(1);
   }

@@ -51,6 +51,21 @@ __device__ __forceinline__ void copy_box(void* to, const void* map, int4 corner,
       : "memory");
 }
 
+/// The other way. Only `wait_for_box_reads` frees the shared memory.
+__device__ __forceinline__ void store_box(const void* map, int4 corner, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+      "cp.async.bulk.commit_group;"
+      :
+      : "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+        "r"(shared_address(from))
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_box_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 /// Starts fetching the line that holds `address` into L2.
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));

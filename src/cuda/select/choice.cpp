@@ -1,6 +1,7 @@
 #include "cuda/select/choice.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/refusals.hpp"
 
@@ -41,8 +42,10 @@ ScorePlan plan_scores(Scorer scorer, const Indexer& indexer) {
       .indexer = indexer,
       .end_row = indexer.sequences.live_rows,
       .aligned_keys = aligned(cache.data, DType::kU8, {cache.page_bytes, cache.key_bytes}, 16)};
+  plan.whole_runs = plan.aligned_keys && cache.page_size % 32 == 0;
+  plan.page_divider = Divider(cache.page_size);
   if (scorer == Scorer::kHopper) {
-    constexpr int kFreeProducts = 4;
+    constexpr int kFreeProducts = 3;
     const int product_rows = heads > kProductHeads / 2 ? 1 : 2;
     plan.group_rows = kHopperProducts * product_rows;
     plan.free_rows = kFreeProducts * product_rows;
@@ -55,17 +58,19 @@ ScorePlan plan_scores(Scorer scorer, const Indexer& indexer) {
 }
 
 TopKShape choose_top_k(const Gpu& gpu, int rows, int columns, int k) {
-  constexpr int kLeastCapacity = 6144;  // three blocks then fit an SM of Hopper
-  constexpr int kMaxRowBlocks = 8;
-  constexpr int kLeastShare = 8192;  // less is read sooner than a cluster meets
+  constexpr int kNarrowCapacity = 6144;  // three blocks then fit an SM of Hopper
+  constexpr int kWideCapacity = 16384;
+  constexpr int kMaxNarrowColumns = 1 << 18;  // a longer row's sample is too thin to aim well
+  constexpr int kMaxLoneColumns = 1 << 15;    // these are read sooner than a cluster meets
+  const bool wide = rows <= gpu.multiprocessors || columns > kMaxNarrowColumns;
+  const int wanted = std::max(3 * k, wide ? kWideCapacity : kNarrowCapacity);
   const auto fitting = static_cast<int>((gpu.shared_bytes_per_block - kTopKFixedBytes) / 8);
-  TopKShape shape{.wide = rows <= gpu.multiprocessors,
-                  .capacity = std::min(std::max(3 * k, kLeastCapacity), fitting)};
-  // Clusters cannot fill every SM, since each lies within one group of SMs.
-  while (gpu.hopper() && shape.row_blocks < kMaxRowBlocks &&
-         columns / (2 * shape.row_blocks) >= kLeastShare &&
-         rows <= gpu.multiprocessors * 3 / 4 / (2 * shape.row_blocks)) {
-    shape.row_blocks *= 2;
+  TopKShape shape{.wide = wide, .capacity = std::min(wanted, fitting) / 32 * 32};
+  if (gpu.hopper() && columns > kMaxLoneColumns) {
+    // Clusters cannot fill every SM, since each lies within one group of SMs.
+    const int spare = gpu.multiprocessors * 3 / 4 / std::max(rows, 1);
+    shape.row_blocks =
+        static_cast<int>(std::bit_floor<unsigned>(std::clamp(spare, 1, kMaxRowBlocks)));
   }
   return shape;
 }

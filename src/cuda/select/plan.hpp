@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "core/sparse_calls.hpp"
@@ -11,11 +12,28 @@ namespace attnkit::cuda::selection {
 
 /// Hopper's scorer multiplies by this many heads at a time, and holds this many such sets.
 constexpr int kProductHeads = 64;
-constexpr int kHopperProducts = 15;
+constexpr int kHopperProducts = 21;
 
 /// The portable scorer holds this many heads, and pads each row's to a multiple of the second.
 constexpr int kPortableHeads = 256;
 constexpr int kMmaHeads = 8;
+
+/// Divides numbers from 0 to 2^31 - 1 with a multiplication and a shift.
+class Divider {
+ public:
+  constexpr explicit Divider(int divisor = 1)
+      : shift_(31 + static_cast<int>(std::bit_width(static_cast<unsigned>(divisor) - 1))),
+        factor_(static_cast<std::uint32_t>(
+            ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, divisor))) {}
+
+  ATTNKIT_HOST_DEVICE int divide(int value) const {
+    return static_cast<int>(std::uint64_t{factor_} * static_cast<unsigned>(value) >> shift_);
+  }
+
+ private:
+  int shift_;
+  std::uint32_t factor_;
+};
 
 /// Scores for a slab of consecutive rows.
 struct ScorePlan {
@@ -27,6 +45,8 @@ struct ScorePlan {
   int group_rows = 1;         // rows that share one pass over the keys
   int free_rows = 1;          // up to this many, the pass takes as long as reading the keys
   bool aligned_keys = false;  // to 16 bytes
+  bool whole_runs = false;    // a warp's 32 keys lie together, aligned
+  Divider page_divider{1};
 };
 
 /// Consecutive rows of one sequence against a range of its keys.
@@ -91,7 +111,10 @@ class SequenceWork {
  private:
   static constexpr int kSetUpKeys = 256;  // take as long as fetching a group's queries
 
-  ATTNKIT_HOST_DEVICE std::int64_t key_cost(int rows) const { return std::max(rows, free_rows_); }
+  // In thirds of a row. Fetching a key takes instructions even when memory keeps up.
+  ATTNKIT_HOST_DEVICE std::int64_t key_cost(int rows) const {
+    return 3 * std::max(rows, free_rows_) + free_rows_;
+  }
 
   ATTNKIT_HOST_DEVICE std::int64_t group_cost(int rows, int keys) const {
     return key_cost(rows) * (keys + kSetUpKeys);
@@ -117,10 +140,12 @@ struct TopKShape {
   int capacity = 0;    // candidates that shared memory holds
 };
 
+constexpr int kMaxRowBlocks = 8;
 constexpr int kTopKFixedBytes = 25 * 1024;  // of shared memory, besides 8 for each candidate
 
 /// Row i of the call is row `first_row` + i of the batch, if there is one. The batch then gives its
-/// length, and the scores of a row that sees at most k keys are not read.
+/// length, and the scores of a row that sees at most k keys are not read. If there are scores,
+/// the launch before is their scorer's.
 struct TopKPlan {
   TopKCall call;
   TopKShape shape;

@@ -1,4 +1,4 @@
-// Exact selection within one block. A score and its position make one 64-bit rank, so no two
+// Exact selection within one block. A score's level and its position make one rank, so no two
 // entries tie, and the k best are those from one cut upwards.
 //
 // A source is a set of ranks: `for_each(begin, end, visit)` gives each thread its part of them. It
@@ -6,49 +6,37 @@
 #pragma once
 
 #include <climits>
-#include <cmath>
 #include <cstdint>
 
+#include "core/sparse_rules.hpp"
 #include "cuda/select/work.cuh"
 
 namespace attnkit::cuda::selection {
 
-using Rank = std::uint64_t;
+/// What `score_key` makes of a score.
+using Level = std::uint32_t;
 
-/// Rises with the score. -0 equals +0, and NaN counts as -inf.
-__device__ __forceinline__ std::uint32_t level_of(float score) {
-  const int bits = __float_as_int(fmaxf(score, -INFINITY) + 0.0F);
-  return bits ^ (bits >> 31 | INT_MIN);
+__device__ __forceinline__ float score_at(Level level) {
+  constexpr Level kZero = 0x80000000;
+  return level >= kZero ? __uint_as_float(level - kZero) : -__uint_as_float(kZero - level);
 }
 
-__device__ __forceinline__ float score_at(std::uint32_t level) {
-  return __uint_as_float(level >> 31 != 0 ? level ^ 0x80000000U : ~level);
-}
+struct alignas(8) Rank {
+  Level level;
+  int position;
 
-__device__ __forceinline__ Rank rank_of(std::uint32_t level, int position) {
-  return Rank{level} << 32 | static_cast<std::uint32_t>(~position);
-}
-
-__device__ __forceinline__ int position_of(Rank rank) { return ~static_cast<int>(rank); }
-
-/// The sum over this lane and the earlier ones.
-__device__ __forceinline__ int running_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (lane_id() >= distance) value += earlier;
+  __device__ __forceinline__ bool reaches(const Rank& cut) const {
+    return level > cut.level || (level == cut.level && position <= cut.position);
   }
-  return value;
-}
+};
 
 constexpr int kBinBits = 11;
 constexpr int kBins = 1 << kBinBits;
-constexpr int kMarkGroups = 1024;           // of 128 positions
-constexpr int kWindow = kMarkGroups * 128;  // positions that are put in order at once
+constexpr int kWindow = kBins * 64;  // positions that are put in order at once
 
-struct RankScratch {
-  uint4 marks[kMarkGroups];  // a bit for each position of the window
-  int bins[kBins];           // later, where each group of marks starts in the list
+struct alignas(16) RankScratch {
+  std::uint64_t marks[kBins];  // a bit for each position of the window
+  int bins[kBins];             // later, where each word of marks starts in the list
   int warp_sums[kWarpLanes];
   int4 boundary;  // its bin, how many of its entries are needed, and how many it has
 };
@@ -59,32 +47,39 @@ class Ranker {
  public:
   /// A barrier must follow before any method.
   __device__ __forceinline__ explicit Ranker(RankScratch& scratch) : scratch_(scratch) {
-    clear_marks();
-#pragma unroll
-    for (int i = 0; i < kThreadBins; ++i) scratch_.bins[thread() + i * kThreads] = 0;
+    own_marks() = {};
+    own_bins() = {};
   }
 
-  /// A rank that at least `need` entries reach, and at most `slack` more. The source has that many,
-  /// all with levels from `lowest` to `highest`. Each pass narrows the range 2048-fold, so six are
-  /// enough however the scores crowd; two are usual.
+  /// The lower edge of the last bin that was looked at.
+  struct Bound {
+    std::uint32_t value;
+    int need;   // how many of the bin's entries are needed
+    int spare;  // and how many are not
+  };
+
+  /// A level that at least `need` entries reach, and unless they tie at most `slack` more. The
+  /// source has that many, all from `lowest` to `highest`.
   template <class Source>
-  __device__ __forceinline__ Rank find_cut(const Source& source, std::uint32_t lowest,
-                                           std::uint32_t highest, int need, int slack) {
-    Rank low = Rank{lowest} << 32;
-    int width = 64 - __clz(static_cast<int>(highest - lowest));  // of the range, in bits
-    while (true) {
-      const int shift = max(width - kBinBits, 0);
-      const Rank bins = Rank{1} << (width - shift);
-      source.for_each(0, INT_MAX, [&](Rank rank) {
-        const Rank bin = (rank - low) >> shift;
-        if (bin < bins) atomicAdd(&scratch_.bins[bin], 1);
+  __device__ __forceinline__ Bound find_level(const Source& source, Level lowest, Level highest,
+                                              int need, int slack) {
+    return narrow(lowest, highest, need, slack, [&](const auto& count) {
+      source.for_each(0, INT_MAX, [&](const Rank& rank) { count(rank.level); });
+    });
+  }
+
+  /// The cut that exactly `k` entries reach.
+  template <class Source>
+  __device__ __forceinline__ Rank find_cut(const Source& source, Level lowest, Level highest,
+                                           int length, int k) {
+    const Bound level = find_level(source, lowest, highest, k, 0);
+    if (level.spare == 0) return {level.value, INT_MAX};
+    const Bound from_end = narrow(0, length, level.need, 0, [&](const auto& count) {
+      source.for_each(0, INT_MAX, [&](const Rank& rank) {
+        if (rank.level == level.value) count(length - rank.position);
       });
-      const int4 boundary = find_boundary(need);
-      low += static_cast<Rank>(boundary.x) << shift;
-      need = boundary.y;
-      width = shift;
-      if (boundary.z - need <= slack || width == 0) return low;
-    }
+    });
+    return {level.value, length - static_cast<int>(from_end.value)};
   }
 
   /// Writes the positions of the `k` entries that reach `cut`, in rising order. It comes last.
@@ -94,106 +89,129 @@ class Ranker {
     int listed = 0;
     for (int begin = 0;; begin += kWindow) {
       const int end = begin + min(length - begin, kWindow);
-      const auto for_each_winner = [&](const auto& visit) {
-        source.for_each(begin, end, [&](Rank rank) {
-          const auto offset = static_cast<unsigned>(position_of(rank) - begin);
-          if (rank >= cut && offset < kWindow) visit(offset);
-        });
-        __syncthreads();
-      };
-      for_each_winner([&](unsigned offset) {
-        atomicOr(&scratch_.marks[0].x + offset / 32, 1U << offset % 32);
+      source.for_each(begin, end, [&](const Rank& rank) {
+        const auto offset = static_cast<unsigned>(rank.position - begin);
+        if (!rank.reaches(cut) || offset >= kWindow) return;
+        atomicOr(reinterpret_cast<unsigned*>(scratch_.marks) + offset / 32, 1U << offset % 32);
       });
-      listed += place_groups(listed);
-      for_each_winner([&](unsigned offset) {
-        const int slot = scratch_.bins[offset / 128] +
-                         marks_before(scratch_.marks[offset / 128], static_cast<int>(offset % 128));
-        if (slot < k) out[slot] = begin + static_cast<int>(offset);
+      listed += place_marks(listed);
+      source.for_each(begin, end, [&](const Rank& rank) {
+        const auto offset = static_cast<unsigned>(rank.position - begin);
+        if (offset >= kWindow) return;
+        const std::uint64_t up_to_here = scratch_.marks[offset / 64] << (63 - offset % 64);
+        const int slot = scratch_.bins[offset / 64] + __popcll(up_to_here) - 1;
+        if (up_to_here >> 63 != 0 && slot < k) out[slot] = rank.position;
       });
       if (end == length) return;
-      clear_marks();
+      __syncthreads();
+      own_marks() = {};
       __syncthreads();
     }
   }
 
  private:
   static constexpr int kThreadBins = kBins / kThreads;
-  static constexpr int kThreadGroups = kMarkGroups / kThreads;
-  static_assert(kThreadGroups > 0);
 
-  struct Sums {
-    int before = 0;  // over the earlier threads
-    int total = 0;
+  template <class T>
+  struct alignas(sizeof(T) * kThreadBins < 16 ? 8 : 16) Own {
+    T at[kThreadBins];
   };
 
-  __device__ __forceinline__ static int thread() { return static_cast<int>(threadIdx.x); }
-
-  __device__ __forceinline__ static int marks_before(const uint4& marks, int offset) {
-    const auto count = [&](unsigned word, int first) {
-      return __popc(word & __funnelshift_lc(~0U, 0, max(offset - first, 0)));
-    };
-    return count(marks.x, 0) + count(marks.y, 32) + count(marks.z, 64) + count(marks.w, 96);
+  __device__ __forceinline__ Own<int>& own_bins() {
+    return reinterpret_cast<Own<int>*>(scratch_.bins)[threadIdx.x];
   }
 
-  __device__ __forceinline__ void clear_marks() {
+  __device__ __forceinline__ Own<std::uint64_t>& own_marks() {
+    return reinterpret_cast<Own<std::uint64_t>*>(scratch_.marks)[threadIdx.x];
+  }
+
+  // The sum over this lane and the earlier ones.
+  __device__ __forceinline__ static int running_sum(int value) {
 #pragma unroll
-    for (int i = 0; i < kThreadGroups; ++i) scratch_.marks[thread() + i * kThreads] = {};
+    for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+      const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
+      if (lane_id() >= distance) value += earlier;
+    }
+    return value;
   }
 
-  __device__ __forceinline__ Sums sum_threads(int value) {
-    const int warp = thread() / kWarpLanes;
-    const int running = running_sum(value);
-    if (lane_id() == kWarpLanes - 1) scratch_.warp_sums[warp] = running;
+  // Every warp gives its sum, and lane w gets that of warp w.
+  __device__ __forceinline__ int share_warp_sums(int sum) {
+    if (lane_id() == 0) scratch_.warp_sums[warp_] = sum;
     __syncthreads();
-    const int sum = lane_id() < kThreads / kWarpLanes ? scratch_.warp_sums[lane_id()] : 0;
-    return {__reduce_add_sync(kWholeWarp, lane_id() < warp ? sum : 0) + running - value,
-            __reduce_add_sync(kWholeWarp, sum)};
+    return lane_id() < kThreads / kWarpLanes ? scratch_.warp_sums[lane_id()] : 0;
+  }
+
+  // Each pass narrows the range 2048-fold, so three are enough however the values crowd.
+  template <class Pass>
+  __device__ __forceinline__ Bound narrow(std::uint32_t low, std::uint32_t high, int need,
+                                          int slack, const Pass& pass) {
+    std::uint32_t span = high - low;
+    while (true) {
+      const int shift = max(32 - kBinBits - __clz(static_cast<int>(span)), 0);
+      pass([&](std::uint32_t value) {
+        if (value - low <= span) atomicAdd(&scratch_.bins[(value - low) >> shift], 1);
+      });
+      const int4 boundary = find_boundary(need);
+      low += static_cast<std::uint32_t>(boundary.x) << shift;
+      span = (1U << shift) - 1;
+      need = boundary.y;
+      if (__all_sync(kWholeWarp, boundary.z - need <= slack || shift == 0))
+        return {low, need, boundary.z - need};
+    }
   }
 
   // Finds the bin of the entry in place `need` from the top, and empties the bins.
   __device__ __forceinline__ int4 find_boundary(int need) {
     __syncthreads();
-    const int first = kBins - (thread() + 1) * kThreadBins;
-    int counts[kThreadBins];
+    const Own<int> counts = own_bins();
+    own_bins() = {};
     int own = 0;
 #pragma unroll
-    for (int i = 0; i < kThreadBins; ++i) {
-      counts[i] = scratch_.bins[first + i];
-      own += counts[i];
-      scratch_.bins[first + i] = 0;
-    }
-    need -= sum_threads(own).before;
-    if (need > 0 && need <= own) {
+    for (const int count : counts.at) own += count;
+    const int in_warp = __reduce_add_sync(kWholeWarp, own);
+    const int sums = share_warp_sums(in_warp);
+    need -= __reduce_add_sync(kWholeWarp, lane_id() > warp_ ? sums : 0);
+    if (need > 0 && need <= in_warp) {
+      need -= in_warp - running_sum(own);
 #pragma unroll
       for (int i = kThreadBins - 1; i >= 0; --i) {
-        if (need > 0 && need <= counts[i]) scratch_.boundary = {first + i, need, counts[i], 0};
-        need -= counts[i];
+        const int bin = static_cast<int>(threadIdx.x) * kThreadBins + i;
+        if (need > 0 && need <= counts.at[i])
+          scratch_.boundary = make_int4(bin, need, counts.at[i], 0);
+        need -= counts.at[i];
       }
     }
     __syncthreads();
     return scratch_.boundary;
   }
 
-  // Notes where each group of marks starts in the list, and counts the marks.
-  __device__ __forceinline__ int place_groups(int listed) {
-    const int first = thread() * kThreadGroups;
-    int starts[kThreadGroups];
+  // Notes where each word of marks starts in the list, and counts the marks.
+  __device__ __forceinline__ int place_marks(int listed) {
+    __syncthreads();
+    const Own<std::uint64_t> marks = own_marks();
+    Own<int> starts;
     int own = 0;
 #pragma unroll
-    for (int i = 0; i < kThreadGroups; ++i) {
-      starts[i] = own;
-      own += marks_before(scratch_.marks[first + i], 128);
+    for (int i = 0; i < kThreadBins; ++i) {
+      starts.at[i] = own;
+      own += __popcll(marks.at[i]);
     }
-    const Sums sums = sum_threads(own);
+    const int in_warp = __reduce_add_sync(kWholeWarp, own);
+    const int sums = share_warp_sums(in_warp);
+    if (in_warp > 0) {
+      listed +=
+          __reduce_add_sync(kWholeWarp, lane_id() < warp_ ? sums : 0) + running_sum(own) - own;
 #pragma unroll
-    for (int i = 0; i < kThreadGroups; ++i) {
-      scratch_.bins[first + i] = listed + sums.before + starts[i];
+      for (int& start : starts.at) start += listed;
+      own_bins() = starts;
     }
     __syncthreads();
-    return sums.total;
+    return __reduce_add_sync(kWholeWarp, sums);
   }
 
   RankScratch& scratch_;
+  const int warp_ = warp_id();
 };
 
 }  // namespace attnkit::cuda::selection

@@ -1,51 +1,30 @@
 // score(t, s) = scale(s) * sum over heads g of w[t, g] * max(0, q[t, g] . key s), on FP8 wgmma.
 //
-// A block keeps a group of rows' queries in shared memory. Each warp fetches 32 keys at a time,
-// holds them in registers, and multiplies them by one set of 64 heads after another. Keys lie along
-// M and heads along N, so the sum over heads stays within four lanes. Warps wait for each other
-// only when the group changes. Memory bounds a group of up to four sets, tensor cores a larger one.
+// A block keeps a group of rows' queries in shared memory. Each warp holds 32 keys in registers,
+// and multiplies them by one set of 64 heads after another. Keys lie along M and heads along N, so
+// the sum over heads stays within four lanes. Warps wait for each other only when the group
+// changes. Memory bounds a group of up to three sets. A larger one is bound by the tensor cores and
+// the weighing together, as they share the ports of the register file.
 #include "cuda/launch.hpp"
-#include "cuda/ptx/async_gather.cuh"
 #include "cuda/ptx/wgmma_fp8.cuh"
 #include "cuda/select/kernels.hpp"
-#include "cuda/select/work.cuh"
+#include "cuda/select/key_feed.cuh"
 
 namespace attnkit::cuda::selection {
 namespace {
 
 constexpr int kWarps = 12;
+constexpr int kDots = 32;                      // that a lane holds of one product
 constexpr int kThreads = kWarps * kWarpLanes;  // also the keys of one round
 constexpr int kGroupKeys = 4 * kWarpLanes;     // those of a warpgroup
-constexpr int kStages = 2;
-constexpr int kKeyPieces = kMaxIndexDim / 16;
-constexpr int kDepth = kMaxIndexDim / 32;  // wgmma to a product
 static_assert(kGroupKeys == SequenceWork::kKeyGrain && kProductHeads == tile::kTileSize);
-
-// A warp's keys. Those of one ldmatrix lie four apart, so the swizzle goes by key / 4.
-struct KeyStage {
-  uint4 pieces[kWarpLanes * kKeyPieces];
-
-  __device__ uint4& piece(int key, int piece) {
-    return pieces[key * kKeyPieces + (piece ^ key / 4)];
-  }
-};
 
 struct Shared {
   tile::Tile queries[kHopperProducts];
-  KeyStage keys[kWarps][kStages];
-  float scales[kWarps][kStages][kWarpLanes];
+  KeyStage keys[kWarps];
   float4 weights[kHopperProducts][4][4];  // [j][c] has heads 16j + 2c + {0, 1, 8, 9}
 };
-static_assert(sizeof(Shared) <= 227 * 1024);
-
-// Half of a warp's keys. Rows r and r + 8 of half h are keys 4r + 2h and the next.
-struct KeyHalf {
-  std::uint32_t words[kDepth][4];
-};
-
-struct Dots {
-  float at[32];
-};
+static_assert(sizeof(Shared) <= 226 * 1024);  // `for_each_task` has the rest
 
 // A set of 64 heads holds `kRows` rows, padded with zeros.
 template <int kRows>
@@ -55,30 +34,17 @@ class Scorer {
       : plan_(plan), shared_(shared), task_(task), sets_(ceil_div(task.rows, kRows)) {}
 
   __device__ __forceinline__ void run() {
-    int key = task_.key_begin + static_cast<int>(threadIdx.x);
-    const PageSlot first = look_up(key);
-    const PageSlot second = look_up(key + kThreads);
-    PageSlot next = look_up(key + 2 * kThreads);
+    const int warp = warp_id();
+    KeyFeed<kThreads> feed(plan_, task_, shared_.keys[warp]);
     __syncthreads();  // the last task has finished with its queries
     fetch_queries();
-    fetch_keys(first, 0);
-    fetch_keys(second, 1);
-    ptx::wait_for_copy_groups<kStages>();
+    feed.start();
+    ptx::wait_for_copy_groups<1>();
     ptx::fence_async_proxy();
     __syncthreads();
-
-    int stage = 0;
-    for (int begin = task_.key_begin + warp_ / 4 * kGroupKeys; begin < task_.key_end;
-         begin += kThreads, key += kThreads, stage ^= 1) {
-      ptx::wait_for_copy_groups<kStages - 1>();
-      __syncwarp();
-      KeyHalf low = load_keys(stage, 0);
-      KeyHalf high = load_keys(stage, 1);
-      const float scale = shared_.scales[warp_][stage][lane_id()] / 2;  // see `weigh`
-      __syncwarp();
-      fetch_keys(next, stage);
-      next = look_up(key + (kStages + 1) * kThreads);
-      score(low, high, scale, key);
+    for (int begin = task_.key_begin + warp / 4 * kGroupKeys; begin < task_.key_end;
+         begin += kThreads) {
+      score(feed.take(), begin + static_cast<int>(threadIdx.x % kGroupKeys));
     }
     ptx::wait_for_copies();
   }
@@ -86,31 +52,22 @@ class Scorer {
  private:
   static constexpr int kRowHeads = kProductHeads / kRows;
 
+  // Twice a lane's part of the sums of two keys.
   struct Sums {
     float2 rows[kRows];
   };
 
-  // The page is checked only in `fetch_keys`, a round later, so that nothing waits for the load.
-  __device__ __forceinline__ PageSlot look_up(int key) const {
-    const PageMap& pages = plan_.indexer.pages;
-    PageSlot slot{.token = key % pages.page_size};
-    if (key < task_.key_end) {
-      slot.page = pages.table[task_.sequence * pages.row_stride + key / pages.page_size];
-    }
-    return slot;
-  }
-
   __device__ __forceinline__ void fetch_queries() {
     const IndexQueryPart& queries = plan_.indexer.queries;
     const int piece = lane_id() % kKeyPieces;
-    for (int column = static_cast<int>(threadIdx.x) / kKeyPieces; column < sets_ * kProductHeads;
+    for (unsigned column = threadIdx.x / kKeyPieces; column < sets_ * kProductHeads;
          column += kThreads / kKeyPieces) {
-      const int row = column / kRowHeads;
-      const int head = column % kRowHeads;
+      const auto row = static_cast<int>(column / kRowHeads);
+      const auto head = static_cast<int>(column % kRowHeads);
       const bool real = row < task_.rows && head < queries.heads;
       const std::int64_t token = task_.row + row;
-      const int set = column / kProductHeads;
-      const int place = column % kProductHeads;
+      const unsigned set = column / kProductHeads;
+      const auto place = static_cast<int>(column % kProductHeads);
       ptx::copy_async(&shared_.queries[set].piece(place, piece),
                       static_cast<const char*>(queries.q.data) + token * queries.q.token_stride +
                           head * queries.q.group_stride + 16 * piece,
@@ -125,109 +82,66 @@ class Scorer {
     ptx::commit_copies();
   }
 
-  // Each lane brings the slot of one key, and the warp copies them together.
-  __device__ __forceinline__ void fetch_keys(PageSlot slot, int stage) {
-    const IndexPool& cache = plan_.indexer.cache;
-    const bool found = slot.valid() && slot.page < plan_.indexer.pages.pool_pages;
-    const unsigned all_found = __ballot_sync(kWholeWarp, found);
-    const char* own = cache.key(slot);
-    KeyStage& keys = shared_.keys[warp_][stage];
-    const int lane = lane_id();
-    if (plan_.aligned_keys) {
-      // Keys that one group reads once should not push its scores out of L2.
-      const std::uint64_t policy = ptx::l2_policy(task_.rows < plan_.group_rows);
-      const std::uint32_t base = ptx::opaque_address(&keys.pieces[lane]);
-#pragma unroll
-      for (int first = 0; first < kWarpLanes; first += 4) {
-        const int key = first + lane / kKeyPieces;
-        const int piece = lane % kKeyPieces;
-        ptx::copy_async_with(policy, (base ^ first / 4 * 16) + first * kMaxIndexDim,
-                             pointer_of_lane(own, key) + 16 * piece, (all_found >> key & 1) != 0);
-      }
-    } else {
-#pragma unroll 1
-      for (int key = 0; key < kWarpLanes; ++key) {
-        ptx::copy_word_async(&keys.piece(key, lane / 4).x + lane % 4,
-                             pointer_of_lane(own, key) + 4 * lane, (all_found >> key & 1) != 0);
-      }
-    }
-    ptx::copy_word_async(&shared_.scales[warp_][stage][lane], cache.scale(slot), found);
-    ptx::commit_copies();
-  }
-
-  __device__ __forceinline__ KeyHalf load_keys(int stage, int half) {
-    const int matrix = lane_id() / 8;
-    const int key = lane_id() % 8 * 4 + 2 * half + matrix % 2;
-    KeyHalf keys;
-#pragma unroll
-    for (int depth = 0; depth < kDepth; ++depth) {
-      ptx::ldmatrix(keys.words[depth],
-                    &shared_.keys[warp_][stage].piece(key, 2 * depth + matrix / 2));
-    }
-    return keys;
-  }
-
-  __device__ __forceinline__ static void multiply(Dots& dots, const KeyHalf& keys,
+  __device__ __forceinline__ static void multiply(float (&dots)[kDots],
+                                                  const std::uint32_t (&keys)[kKeyDepth][4],
                                                   std::uint64_t queries) {
-    ptx::wgmma_fence();
-    ptx::wgmma_fp8_m64n64k32<false>(dots.at, keys.words[0], queries);
+    ptx::wgmma_fp8_m64n64k32<false>(dots, keys[0], queries);
 #pragma unroll
-    for (int depth = 1; depth < kDepth; ++depth) {
-      ptx::wgmma_fp8_m64n64k32<true>(dots.at, keys.words[depth], queries + 2 * depth);
+    for (int depth = 1; depth < kKeyDepth; ++depth) {
+      ptx::wgmma_fp8_m64n64k32<true>(dots, keys[depth], queries + 2 * depth);
     }
     ptx::wgmma_commit();
   }
 
-  // Waits for `dots`, and gives twice this lane's part of the sums. x + |x| is 2 max(0, x), and an
-  // addition has twice the throughput of a maximum.
+  // It waits for `dots`. x + |x| is 2 max(0, x), and an addition has twice the throughput of a
+  // maximum.
   template <int kPending>
-  __device__ __forceinline__ static Sums weigh(Dots& dots, const float4 (&weights)[4]) {
+  __device__ __forceinline__ static Sums weigh(float (&dots)[kDots], const float4 (&weights)[4]) {
     ptx::wgmma_wait<kPending>();
 #pragma unroll
-    for (int i = 0; i < 32; ++i) ptx::pin(dots.at[i]);
+    for (int i = 0; i < kDots; ++i)
+      ptx::pin(dots[i]);  // NOLINT(modernize-loop-convert): see tile::pin
     Sums sums = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float weight = (&weights[i / 4].x)[i % 4];
-      const float upper = dots.at[i / 2 * 4 + i % 2];
-      const float lower = dots.at[i / 2 * 4 + i % 2 + 2];
+      const float upper = dots[i / 2 * 4 + i % 2];
+      const float lower = dots[i / 2 * 4 + i % 2 + 2];
       float2& sum = sums.rows[i * kRows / 16];
       sum.x = fmaf(upper + fabsf(upper), weight, sum.x);
       sum.y = fmaf(lower + fabsf(lower), weight, sum.y);
     }
-#pragma unroll
-    for (float2& sum : sums.rows) {  // or the next product could start before these are done
-      ptx::pin(sum.x);
-      ptx::pin(sum.y);
-    }
     return sums;
   }
 
-  // While one half's dots are weighed, the tensor cores work on the other's.
-  __device__ __forceinline__ void score(const KeyHalf& low, const KeyHalf& high, float scale,
-                                        int key) {
-    constexpr int kSetStep = sizeof(tile::Tile) / 16;
-    std::uint64_t queries = ptx::wgmma_descriptor(shared_.queries);
-    float* out = plan_.scores.row(task_.row - plan_.first_row) + key;
+  // While this warpgroup weighs, the other two keep the tensor cores busy.
+  __device__ __forceinline__ void score(const HeldKeys& keys, int key) {
+    const float scale = keys.scale / 2;
     const int first_seeing = key - task_.position;
+    float* out = plan_.scores.row(task_.row - plan_.first_row) + key;
+    std::uint64_t queries = first_queries_;
+    const float4* set_weights = first_weights_;
 #pragma unroll 1
-    for (int set = 0; set < sets_; ++set, queries += kSetStep) {
-      Dots low_dots;
-      Dots high_dots;
-      multiply(low_dots, low, queries);
-      multiply(high_dots, high, queries);
+    for (int set = 0; set < sets_; ++set) {
+      float low_dots[kDots];
+      float high_dots[kDots];
+      ptx::wgmma_fence();
+      multiply(low_dots, keys.halves[0], queries);
+      multiply(high_dots, keys.halves[1], queries);
       float4 weights[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) weights[j] = shared_.weights[set][j][lane_id() % 4];
-      const Sums low_sums = weigh<1>(low_dots, weights);
-      const Sums high_sums = weigh<0>(high_dots, weights);
+      for (int j = 0; j < 4; ++j) weights[j] = set_weights[4 * j];
+      const Sums low = weigh<1>(low_dots, weights);
+      const Sums high = weigh<0>(high_dots, weights);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const float total = sum_for_own_key(low_sums.rows[i], high_sums.rows[i]) * scale;
+        const float total = sum_for_own_key(low.rows[i], high.rows[i]) * scale;
         const int row = set * kRows + i;
         if (row >= first_seeing && (i == 0 || row < task_.rows)) *out = total;
         out += plan_.scores.row_stride;
       }
+      queries += sizeof(tile::Tile) / 16;
+      set_weights += kProductHeads / 4;
     }
   }
 
@@ -235,7 +149,10 @@ class Scorer {
   Shared& shared_;
   const Task task_;
   const int sets_;
-  const int warp_ = warp_id();
+  // Shuffled, or the compiler would work them out again for every set.
+  const std::uint64_t first_queries_ = uniform(ptx::wgmma_descriptor(shared_.queries));
+  const float4* const first_weights_ = static_cast<const float4*>(
+      __cvta_shared_to_generic(ptx::opaque_address(&shared_.weights[0][0][lane_id() % 4])));
 };
 
 template <int kRows>

@@ -1,14 +1,17 @@
 // The exact top k of each row, usually from one pass over it.
 //
 // A sample suggests a threshold that somewhat more than k scores reach. The pass keeps those in
-// shared memory, where the exact cut is found. If it kept too few or had no room, the cut is found
-// on the row itself, in several passes: the sample decides the speed and never the result. Memory
-// bounds many rows. Latency bounds a few, and on Hopper a cluster then shares each row's pass.
+// shared memory, where the exact cut is found. If it kept too few or had no room, it aims again,
+// and in the end the cut is found on the row itself: the sample decides the speed and never the
+// result. Memory bounds many rows. Latency bounds a few, and on Hopper a cluster then shares each
+// row's pass.
 #include <cmath>
 
 #include "cuda/launch.hpp"
+#include "cuda/ptx/compact.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/select/kernels.hpp"
-#include "cuda/select/ranks.cuh"
+#include "cuda/select/sources.cuh"
 
 namespace attnkit::cuda::selection {
 namespace {
@@ -17,12 +20,13 @@ constexpr int kWideThreads = 1024;
 constexpr int kNarrowThreads = 512;
 constexpr int kNarrowBlocksPerSm = 3;
 
-// The candidates follow it, and before them the sample lies in their place.
+// The candidates follow it, and before them the sample lies in their place. They form 32 lists,
+// with entry i of list j at 32i + j, so the lanes of a warp append without meeting.
 struct Shared {
   RankScratch scratch;
+  int found[kWarpLanes];  // for each list, whether or not they fit
   int length;
-  int found;  // candidates, whether or not they fit
-  std::uint32_t highest;
+  Level highest;
 };
 static_assert(sizeof(Shared) <= kTopKFixedBytes && sizeof(Shared) % 16 == 0);
 
@@ -32,53 +36,18 @@ struct alignas(8) Candidate {
   int position;
 };
 
-template <int kThreads>
-struct RowSource {
-  const float* scores;
-  int length;
+__device__ __forceinline__ int log2_of(int power) { return __ffs(power) - 1; }
 
-  template <class Visit>
-  __device__ __forceinline__ void for_each(int begin, int end, const Visit& visit) const {
-    constexpr int kBatch = 8;
-    const unsigned stop = min(end, length);
-    for (unsigned first = begin + threadIdx.x; first < stop; first += kBatch * kThreads) {
-      float batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        batch[i] = __ldcg(scores + min(first + i * kThreads, stop - 1));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const unsigned position = first + i * kThreads;
-        if (position < stop) visit(rank_of(level_of(batch[i]), static_cast<int>(position)));
-      }
-    }
-  }
-};
-
-// Ranks in shared memory, or levels that are ranked by their index.
-template <int kThreads, class Entry>
-struct ArraySource {
-  const Entry* entries;
-  int count;
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each(int /*begin*/, int /*end*/, const Visit& visit) const {
-#pragma unroll 2
-    for (int i = static_cast<int>(threadIdx.x); i < count; i += kThreads) {
-      visit(sizeof(Entry) == sizeof(Rank) ? entries[i] : rank_of(entries[i], i));
-    }
-  }
-};
-
-// The blocks that share a row. The first one makes the list.
+// The blocks that share a row: 2^bits of them. The first one makes the list.
 struct Team {
-  int size;
+  int bits;
   int member;
+
+  __device__ __forceinline__ int size() const { return 1 << bits; }
 
   __device__ __forceinline__ void sync() const {
 #if __CUDA_ARCH__ >= 900
-    if (size > 1) {
+    if (bits > 0) {
       __cluster_barrier_arrive();
       __cluster_barrier_wait();
       return;
@@ -90,202 +59,240 @@ struct Team {
   template <class T>
   __device__ __forceinline__ const T* copy_of([[maybe_unused]] int other, const T* own) const {
 #if __CUDA_ARCH__ >= 900
-    return static_cast<const T*>(__cluster_map_shared_rank(own, other));
-#else
-    return own;
+    if (bits > 0) return static_cast<const T*>(__cluster_map_shared_rank(own, other));
 #endif
+    return own;
   }
 };
 
 template <int kThreads>
 class RowSelector {
+  static constexpr bool kTeam = kThreads == kWideThreads;  // narrow blocks work alone
+
  public:
   __device__ __forceinline__ RowSelector(const TopKPlan& plan, Shared& shared)
       : plan_(plan),
         shared_(shared),
         ranker_(shared.scratch),
-        team_{plan.shape.row_blocks, static_cast<int>(blockIdx.x) & (plan.shape.row_blocks - 1)},
-        row_(static_cast<int>(blockIdx.x) / plan.shape.row_blocks) {
-    if (thread() == 0) {
-      shared.found = 0;
-      shared.highest = 0;
-    }
+        team_{kTeam ? log2_of(plan.shape.row_blocks) : 0,
+              kTeam ? static_cast<int>(blockIdx.x) & (plan.shape.row_blocks - 1) : 0},
+        row_(static_cast<int>(blockIdx.x) >> team_.bits),
+        scores_(plan.call.scores.row(row_)) {
+    if (thread() < kWarpLanes) shared.found[thread()] = 0;
+    if (thread() == 0) shared.highest = 0;
     __syncthreads();
   }
 
   __device__ __forceinline__ void run() {
     const int k = plan_.call.indices.k;
     std::int32_t* out = plan_.call.indices.row(row_);
-    wait_for_earlier_kernels();
-    length_ = plan_.has_batch
-                  ? visible_keys(plan_.sequences, plan_.first_row + row_, shared_.length)
-                  : plan_.call.length(row_);
+    if (plan_.has_batch) {
+      // The scorer has waited for whatever wrote the batch. Without one, the wait comes first.
+      if (plan_.call.scores.columns == 0) wait_for_earlier_kernels();
+      length_ = visible_keys(plan_.sequences, plan_.first_row + row_, shared_.length);
+      wait_for_earlier_kernels();
+    } else {
+      wait_for_earlier_kernels();
+      length_ = uniform(plan_.call.length(row_));
+    }
     if (length_ <= k) {
-      for (int i = team_.member * kThreads + thread(); i < k; i += team_.size * kThreads) {
+      for (int i = team_.member * kThreads + thread(); i < k; i += team_.size() * kThreads) {
         out[i] = i < length_ ? i : -1;
       }
       return;
     }
-    const std::uint32_t lowest = length_ <= capacity() ? level_of(-INFINITY) : guess_threshold(k);
-    const int count = length_ <= capacity() ? keep_all() : keep_from(lowest);
+    const bool is_short = length_ <= min(capacity(), max(kShortRow, 2 * k));
+    const Kept kept = is_short ? keep_all() : keep_best(k);
     if (team_.member != 0) return;
-    if (count >= k) {
-      const ArraySource<kThreads, Rank> kept{storage<Rank>(), count};
-      ranker_.list(kept, ranker_.find_cut(kept, lowest, shared_.highest, k, 0), length_, k, out);
+    if (uniform(kept.end != kFailed)) {
+      const KeptSource<kThreads> ranks{storage<Rank>(), kept.end};
+      const Rank cut = ranker_.find_cut(ranks, kept.lowest, shared_.highest, length_, k);
+      ranker_.list(ranks, cut, length_, k, out);
     } else {
-      const RowSource<kThreads> row{scores(), length_};
-      ranker_.list(row, ranker_.find_cut(row, 0, UINT_MAX, k, 0), length_, k, out);
+      const RowSource<kThreads> row{scores_, length_};
+      ranker_.list(row, ranker_.find_cut(row, 0, UINT_MAX, length_, k), length_, k, out);
     }
   }
 
  private:
   static constexpr int kWarps = kThreads / kWarpLanes;
-  static constexpr int kLaneVectors = 4;
-  static constexpr int kChunk = kWarpLanes * kLaneVectors * 4;  // scores that a warp sifts at once
+  static constexpr int kLaneScores = 16;
+  static constexpr int kChunk = kWarpLanes * kLaneScores;  // what a warp sifts at once
+  static constexpr int kShortRow = 6144;  // up to here a sample costs more than it saves
+  static constexpr int kRun = 8;  // neighbours in a sample, which cost no more to read than one
+  static constexpr float kSurplus = 1.4F;  // candidates to aim for, for each of the k
+  static constexpr int kFailed = -1;
+
+  // The first member has ranks in its lists, and their highest level in `shared_`.
+  struct Kept {
+    int end = kFailed;  // of the lane's list
+    Level lowest = kLowestScoreKey;
+  };
+
+  // The entries of the lane's list: with one member, with those before it, and with all.
+  struct Tally {
+    int own = 0;
+    int before = 0;
+    int all = 0;
+  };
 
   __device__ __forceinline__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ __forceinline__ int capacity() const { return plan_.shape.capacity; }
-  __device__ __forceinline__ const float* scores() const { return plan_.call.scores.row(row_); }
+
+  // How many scores the row starts after a multiple of 16 bytes.
+  __device__ __forceinline__ int lead() const {
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(scores_) / sizeof(float) % 4);
+  }
 
   template <class T>
   __device__ __forceinline__ T* storage() const {
     return reinterpret_cast<T*>(&shared_ + 1);
   }
 
-  // A level that k scores very likely reach, or that of -inf if it would keep too many. Every
-  // member of the team comes to the same.
-  __device__ __forceinline__ std::uint32_t guess_threshold(int k) {
-    constexpr int kRun = 8;  // neighbours, which cost no more to read than one score
-    constexpr int kLeastSamples = 2048;
-    constexpr float kWinnersSampled = 64;
-    const float winning = static_cast<float>(k) / static_cast<float>(length_);
-    const int most = min(length_ / 8, 2 * capacity());
-    const int runs =
-        max(static_cast<int>(fminf(kWinnersSampled / winning, static_cast<float>(most))),
-            kLeastSamples) /
-        kRun;
-    const int samples = runs * kRun;
-    // Four standard deviations, or more where there is room: neighbours are not independent.
-    const float expected = winning * static_cast<float>(samples);
-    const auto need = static_cast<int>(fmaxf(expected + 4 * sqrtf(expected) + 4, 1.4F * expected));
-    if (need >= samples || k >= capacity()) return level_of(-INFINITY);
-
-    auto* levels = storage<std::uint32_t>();
-    const float spacing = static_cast<float>(length_) / static_cast<float>(runs);
-    constexpr int kBatch = 4;
-    for (int first = thread(); first < samples; first += kBatch * kThreads) {
-      float batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int run = (first + i * kThreads) / kRun;
-        const int start = __float2int_rz((static_cast<float>(run) + 0.5F) * spacing) & -kRun;
-        batch[i] = __ldcg(scores() + min(start + first % kRun, length_ - 1));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kThreads < samples) levels[first + i * kThreads] = level_of(batch[i]);
-      }
-    }
-    __syncthreads();
-    const ArraySource<kThreads, std::uint32_t> sample{levels, samples};
-    return max(
-        static_cast<std::uint32_t>(ranker_.find_cut(sample, 0, UINT_MAX, need, need / 8) >> 32),
-        level_of(-INFINITY));
-  }
-
-  // Each `keep` leaves the first member with ranks and their highest level, and counts them. It
-  // gives 0 if it failed.
-  __device__ __forceinline__ int keep_all() {
-    if (team_.member != 0) return 0;
-    std::uint32_t highest = 0;
-    RowSource<kThreads>{scores(), length_}.for_each(0, length_, [&](Rank rank) {
-      storage<Rank>()[position_of(rank)] = rank;
-      highest = max(highest, static_cast<std::uint32_t>(rank >> 32));
+  __device__ __forceinline__ Kept keep_all() {
+    if (team_.member != 0) return {};
+    Level highest = 0;
+    RowSource<kThreads>{scores_, length_}.for_each(0, length_, [&](const Rank& rank) {
+      storage<Rank>()[rank.position] = rank;
+      highest = max(highest, rank.level);
     });
-    __syncthreads();
     note_highest(highest);
     __syncthreads();
-    return length_;
+    return {.end = length_};
   }
 
-  __device__ __forceinline__ int keep_from(std::uint32_t lowest) {
-    if (lowest == level_of(-INFINITY)) return 0;  // NaN would have to be kept too
-    sift(score_at(lowest));
-    team_.sync();
-    const int count = team_.member == 0 ? rank_candidates() : 0;
-    team_.sync();  // a block's shared memory goes when it ends
-    return count;
+  // Every member of the team takes the same sample, and so the same steps.
+  __device__ __forceinline__ Kept keep_best(int k) {
+    constexpr int kAttempts = 3;
+    constexpr int kLeastRuns = 256;
+    constexpr float kWinnersSampled = 64;
+    const float winning = __fdividef(static_cast<float>(k), static_cast<float>(length_));
+    const auto most = static_cast<float>(min(length_ / 8, 2 * capacity()));
+    const int runs =
+        max(static_cast<int>(fminf(__fdividef(kWinnersSampled, winning), most)) / kRun, kLeastRuns);
+    // Four standard deviations, or more where there is room: neighbours are not independent.
+    const float expected = winning * static_cast<float>(runs * kRun);
+    const float deviation = expected * rsqrtf(expected);
+    auto place = static_cast<int>(fmaxf(expected + 4 * deviation + 4, kSurplus * expected));
+    Level last = kLowestScoreKey;
+#pragma unroll 1
+    for (int attempt = 0; attempt < kAttempts && k < capacity() && place < runs * kRun; ++attempt) {
+      const Level lowest = uniform(sampled_level(runs, place));
+      // At -inf, NaN would have to be kept too. A level that comes again is one of many ties.
+      if (lowest <= kLowestScoreKey || lowest == last) break;
+      sift(score_at(lowest));
+      team_.sync();
+      const Tally tally =
+          team_.bits == 0 ? count_candidates<1>() : count_candidates<kMaxRowBlocks>();
+      const int found = __reduce_add_sync(kWholeWarp, tally.all);
+      const bool good = found >= k && __all_sync(kWholeWarp, tally.all <= capacity() / kWarpLanes);
+      if (good && team_.member == 0) rank_candidates(tally);
+      team_.sync();  // a block's shared memory goes when it ends
+      if (good) return {tally.all * kWarpLanes, lowest};
+      if (thread() < kWarpLanes) shared_.found[thread()] = 0;
+      const float factor = __fdividef(kSurplus * static_cast<float>(k), static_cast<float>(found));
+      place = max(static_cast<int>(static_cast<float>(place) * factor), 1);
+      last = lowest;
+    }
+    return {};
   }
 
-  __device__ __forceinline__ void note_highest(std::uint32_t own) {
-    const std::uint32_t highest = __reduce_max_sync(kWholeWarp, own);
+  // The level at about this place from the top, among evenly spaced runs.
+  __device__ __forceinline__ Level sampled_level(int runs, int place) {
+    const auto* vectors = reinterpret_cast<const float4*>(scores_ + (4 - lead()) % 4);
+    const int row_runs = (length_ - 3) / kRun;
+    const float spacing = __fdividef(static_cast<float>(row_runs), static_cast<float>(runs));
+    const SampleSource<kThreads> sample{storage<uint4>(), 2 * runs};
+#pragma unroll 2
+    for (int i = thread(); i < sample.count; i += kThreads) {
+      const int run =
+          min(__float2int_rz((static_cast<float>(i >> 1) + 0.5F) * spacing), row_runs - 1);
+      const float4 four = __ldcg(vectors + (2 * run + (i & 1)));
+      storage<uint4>()[i] = {score_key(four.x), score_key(four.y), score_key(four.z),
+                             score_key(four.w)};
+    }
+    return ranker_.find_level(sample, 0, UINT_MAX, place, place / 8).value;
+  }
+
+  __device__ __forceinline__ void note_highest(Level own) {
+    const Level highest = __reduce_max_sync(kWholeWarp, own);
     if (lane_id() == 0) atomicMax(&shared_.highest, highest);
   }
 
   // Appends the scores that reach the threshold, in no fixed order.
   __device__ __forceinline__ void sift(float threshold) {
+    const auto offset_of = [](int i) { return i / 4 * 4 * kWarpLanes + i % 4; };
+    const unsigned step = kWarps * kChunk << team_.bits;
+    const unsigned length = length_;
+    const std::uint32_t lists = ptx::shared_address(storage<Candidate>());
     // Chunks start on aligned addresses, so the first may start before the row.
-    const float* row = scores();
-    const auto lead = static_cast<int>(reinterpret_cast<std::uintptr_t>(row) / sizeof(float) % 4);
-    const int chunks =
-        static_cast<int>(ceil_div<unsigned>(length_ + static_cast<unsigned>(lead), kChunk));
-    for (int chunk = warp_id() * team_.size + team_.member; chunk < chunks;
-         chunk += kWarps * team_.size) {
-      const int begin = chunk * kChunk - lead;
-      const int first = begin + 4 * lane_id();
-      const auto offset_of = [](int i) { return i / 4 * 4 * kWarpLanes + i % 4; };
-      float values[4 * kLaneVectors];
-      if (begin >= 0 && begin <= length_ - kChunk) {
+    const int start = ((warp_id() << team_.bits) + team_.member) * kChunk - lead();
+    for (unsigned begin = start; begin + 3 < length + 3; begin += step) {
+      const auto first = static_cast<int>(begin + 4 * lane_id());
+      float values[kLaneScores];
+      if (begin <= length - kChunk) {
 #pragma unroll
-        for (int i = 0; i < 4 * kLaneVectors; i += 4) {
-          const float4 vector = __ldcg(reinterpret_cast<const float4*>(row + first + offset_of(i)));
-          values[i] = vector.x;
-          values[i + 1] = vector.y;
-          values[i + 2] = vector.z;
-          values[i + 3] = vector.w;
+        for (int i = 0; i < kLaneScores; i += 4) {
+          const float4 four =
+              __ldcg(reinterpret_cast<const float4*>(scores_ + first + offset_of(i)));
+#pragma unroll
+          for (int j = 0; j < 4; ++j) values[i + j] = (&four.x)[j];
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < 4 * kLaneVectors; ++i) {
-          const bool inside = static_cast<unsigned>(first) + offset_of(i) < length_;
-          values[i] = inside ? __ldcg(row + first + offset_of(i)) : -INFINITY;
+        for (int i = 0; i < kLaneScores; ++i) {
+          const bool inside = static_cast<unsigned>(first) + offset_of(i) < length;
+          values[i] = inside ? __ldcg(scores_ + first + offset_of(i)) : -INFINITY;
         }
       }
-      int own = 0;
+      float reaching = 0;
 #pragma unroll
-      for (const float value : values) own += value >= threshold ? 1 : 0;
-      const int running = running_sum(own);
-      int end = 0;
-      if (lane_id() == kWarpLanes - 1) end = atomicAdd(&shared_.found, running);
-      end = __shfl_sync(kWholeWarp, end, kWarpLanes - 1) + running;
-      if (end > capacity()) continue;
-      Candidate* next = storage<Candidate>() + (end - own);
+      for (const float value : values) reaching += ptx::reaches(value, threshold);
+      const auto own = static_cast<int>(reaching);
+      // Lanes change lists, or scores that repeat with the pages would crowd a few of them.
+      const unsigned list = (threadIdx.x + begin / kChunk) % kWarpLanes;
+      const int entry = atomicAdd(&shared_.found[list], own);
+      if (entry + own > capacity() / kWarpLanes) continue;
+      std::uint32_t next = lists + (entry * kWarpLanes + list) * sizeof(Candidate);
 #pragma unroll
-      for (int i = 0; i < 4 * kLaneVectors; ++i) {
-        if (values[i] >= threshold) *next++ = {values[i], first + offset_of(i)};
+      for (int i = 0; i < kLaneScores; ++i) {
+        ptx::append_if_reaches<kWarpLanes * sizeof(Candidate)>(next, values[i], threshold,
+                                                               first + offset_of(i));
       }
     }
   }
 
+  // The member whose candidates this warp counts and ranks.
+  __device__ __forceinline__ int served_member() const { return warp_id() & (team_.size() - 1); }
+
+  template <int kMostMembers>
+  __device__ __forceinline__ Tally count_candidates() const {
+    const int served = served_member();
+    Tally tally;
+#pragma unroll
+    for (int member = 0; member < kMostMembers; ++member) {
+      const int entries =
+          member < team_.size() ? team_.copy_of(member, shared_.found)[lane_id()] : 0;
+      if (member == served) tally = {entries, tally.all, tally.all};
+      tally.all += entries;
+    }
+    return tally;
+  }
+
   // Turns the first member's candidates into ranks in place, and appends the others'.
-  __device__ __forceinline__ int rank_candidates() {
-    const int found = lane_id() < team_.size ? *team_.copy_of(lane_id(), &shared_.found) : 0;
-    const int total = __reduce_add_sync(kWholeWarp, found);
-    if (total > capacity()) return 0;
-    const int member = thread() / kWarpLanes & (team_.size - 1);
-    const int count = __shfl_sync(kWholeWarp, found, member);
-    const Candidate* from = team_.copy_of(member, storage<Candidate>());
-    Rank* to = storage<Rank>() + __reduce_add_sync(kWholeWarp, lane_id() < member ? found : 0);
-    std::uint32_t highest = 0;
-    for (int i = thread() / kWarpLanes / team_.size * kWarpLanes + lane_id(); i < count;
-         i += kThreads / team_.size) {
+  __device__ __forceinline__ void rank_candidates(const Tally& tally) {
+    const Candidate* from = team_.copy_of(served_member(), storage<Candidate>());
+    Rank* to = storage<Rank>() + tally.before * kWarpLanes;
+    Level highest = 0;
+#pragma unroll 1
+    for (int i = (warp_id() >> team_.bits) * kWarpLanes + lane_id(); i < tally.own * kWarpLanes;
+         i += kThreads >> team_.bits) {
       const Candidate candidate = from[i];
-      const std::uint32_t level = level_of(candidate.score);
-      to[i] = rank_of(level, candidate.position);
+      const Level level = score_key(candidate.score);
+      to[i] = {level, candidate.position};
       highest = max(highest, level);
     }
     note_highest(highest);
-    return total;
   }
 
   const TopKPlan& plan_;
@@ -293,6 +300,7 @@ class RowSelector {
   Ranker<kThreads> ranker_;
   const Team team_;
   const int row_;
+  const float* const scores_;
   int length_ = 0;
 };
 

@@ -12,6 +12,36 @@ using tile::kWholeWarp;
 using tile::lane_id;
 using tile::warp_id;
 
+/// Gives back a value that all lanes share. The compiler then knows that they do; without that, and
+/// without loops whose ends all lanes share, these kernels lose their uniform registers and spill.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kWholeWarp, value, 0);
+}
+
+/// The cost of the slab. All threads look at once, which also brings the batch into L1.
+__device__ __forceinline__ std::int64_t total_cost(const ScorePlan& plan) {
+  __shared__ std::int64_t warp_costs[kWarpLanes];
+  const PagedSequences& sequences = plan.indexer.sequences;
+  const unsigned count = sequences.count;
+  std::int64_t own = 0;
+  for (unsigned first = 0; first < count; first += blockDim.x) {
+    const unsigned index = first + threadIdx.x;
+    if (index < count) own += SequenceWork(plan, sequences.at(static_cast<int>(index))).cost();
+  }
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    own += __shfl_xor_sync(kWholeWarp, own, distance);
+  }
+  if (lane_id() == 0) warp_costs[threadIdx.x / kWarpLanes] = own;
+  __syncthreads();
+  std::int64_t total = 0;
+  for (unsigned warp = 0; warp * kWarpLanes < min(count, blockDim.x); ++warp) {
+    total += warp_costs[warp];
+  }
+  return uniform(total);
+}
+
 /// Gives this block an equal share of the slab. The whole block calls it, and so calls `body`.
 template <class Body>
 __device__ __forceinline__ void for_each_task(const ScorePlan& plan, const Body& body) {
@@ -20,7 +50,7 @@ __device__ __forceinline__ void for_each_task(const ScorePlan& plan, const Body&
   const auto cost = [&](const PagedSequence& sequence) {
     return SequenceWork(plan, sequence).cost();
   };
-  const std::int64_t total = Cursor().find(sequences, INT64_MAX, cost).offset;
+  const std::int64_t total = total_cost(plan);
   const std::int64_t share = ceil_div<std::int64_t>(total, gridDim.x);
   const std::int64_t end = std::min(share * (blockIdx.x + 1), total);
   Cursor cursor;
@@ -38,7 +68,9 @@ __device__ __forceinline__ void for_each_task(const ScorePlan& plan, const Body&
 __device__ __forceinline__ int visible_keys(const PagedSequences& sequences, int row, int& shared) {
   if (threadIdx.x == 0) shared = 0;
   __syncthreads();
-  for (unsigned index = threadIdx.x; index < sequences.count; index += blockDim.x) {
+  for (unsigned first = 0; first < sequences.count; first += blockDim.x) {
+    const unsigned index = first + threadIdx.x;
+    if (index >= sequences.count) continue;
     const PagedSequence sequence = sequences.at(static_cast<int>(index));
     const int token = row - sequence.begin;
     if (sequence.live() && token >= 0 && token < sequence.length) {
@@ -46,7 +78,7 @@ __device__ __forceinline__ int visible_keys(const PagedSequences& sequences, int
     }
   }
   __syncthreads();
-  return shared;
+  return uniform(shared);
 }
 
 /// On tensor cores, lanes 4r to 4r + 3 each hold a part of the sums of keys 4r to 4r + 3. This

@@ -29,7 +29,7 @@ Workspace take_workspace(Arena& arena, const Gpu& gpu, const SparseAttentionCall
           arena.take_array<float>(partial_heads * kLatent), arena.take_array<float>(partial_heads)};
 }
 
-Plan make_plan(const Gpu& gpu, const SparseAttentionCall& call, const sparse::Route& route,
+Plan make_plan(const SparseAttentionCall& call, const sparse::Route& route,
                const Workspace& workspace) {
   const int rows = call.sequences.rows;
   Plan plan{.call = call,
@@ -75,7 +75,7 @@ void run_sparse_attention(Step& step, const Gpu& gpu, const SparseAttentionCall&
     sparse::launch_general(step, gpu, call);
     return;
   }
-  const Plan plan = make_plan(gpu, call, route, workspace);
+  const Plan plan = make_plan(call, route, workspace);
   sparse::launch_lists(step, gpu, plan);
   route.kernel == sparse::Kernel::kWide ? sparse::launch_wide(step, gpu, plan)
                                         : sparse::launch_narrow(step, gpu, plan);

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
   auto& ring = *reinterpret_cast<Ring*>(shared);
   if (threadIdx.x < kStages) {
     ring.filled[threadIdx.x].init(Loader<T, kFp8>::kArrivals);
-    ring.scored[threadIdx.x].init(kWarpgroupWarps);
+    ring.scored[threadIdx.x].init(kWarpgroup);
   }
   __syncthreads();
   const int warpgroup = tile::warp_id() / kWarpgroupWarps;

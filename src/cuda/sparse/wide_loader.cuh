@@ -11,8 +11,8 @@ namespace attnkit::cuda::sparse {
 template <class T, bool kFp8>
 class Loader {
  public:
-  /// A 16-bit stage counts each thread's copies, and its task. An FP8 one counts warps.
-  static constexpr int kArrivals = kFp8 ? kSummerThreads / kWarpLanes : kSummerThreads + 1;
+  /// A 16-bit stage counts each thread's copies, and its task. An FP8 one counts threads.
+  static constexpr int kArrivals = kSummerThreads + (kFp8 ? 0 : 1);
 
   __device__ __forceinline__ Loader(const Plan& plan, Ring& ring)
       : plan_(plan), ring_(ring), work_(static_cast<int>(blockIdx.x)) {}
@@ -36,18 +36,17 @@ class Loader {
   __device__ __forceinline__ void widen(int stage) {
     if constexpr (kFp8) {
       ptx::wait_for_copy_groups<1>();
+      __syncwarp();
       if (earlier_format_ != Format::kWide) {
 #pragma unroll 1
         for (int pass = 0; pass < kPasses; ++pass) widen_row(ring_.stages[stage], row(pass));
       }
-      ptx::fence_async_proxy();
-      __syncwarp();
     }
   }
 
   /// Gives a widened stage to the scorer.
   __device__ __forceinline__ void publish(int stage) {
-    if (kFp8 && tile::lane_id() == 0) ring_.filled[stage].arrive();
+    if (kFp8) ring_.filled[stage].arrive();
   }
 
  private:
@@ -65,36 +64,29 @@ class Loader {
   }
 
   __device__ __forceinline__ void copy_wide_row(Stage& stage, int row, const void* latent,
-                                                const void* rotary) {
+                                                const void* rotary, bool wanted = true) {
 #pragma unroll
     for (int panel = 0; panel < kLatentPanels; ++panel) {
       ptx::copy_async(&latent_piece<kFp8>(stage.panels, row, panel, member()),
-                      static_cast<const uint4*>(latent) + member() + panel * kRowLanes);
+                      static_cast<const uint4*>(latent) + member() + panel * kRowLanes, wanted);
     }
     ptx::copy_async(&stage.panels[kLatentPanels].piece(row, member()),
-                    static_cast<const uint4*>(rotary) + member());
+                    static_cast<const uint4*>(rotary) + member(), wanted);
   }
 
-  // Each thread copies into pieces that it will itself overwrite.
+  // Each thread copies into pieces that it will itself overwrite. Only the scales are shared.
   __device__ __forceinline__ void copy_fp8_row(Stage& stage, int row, const char* latent,
                                                const char* rotary) {
-    // Rows do not start on a line. Lanes past its end wait a turn, so that a copy takes one line.
-    const char* from = latent + member() * sizeof(uint4);
-    const bool late =
-        (reinterpret_cast<std::uintptr_t>(from) ^ reinterpret_cast<std::uintptr_t>(latent)) &
-        kPanelBytes;
-    uint4* to = &stage.panels[0].piece(row, member()) - (late ? 2 * kPanelPieces : 0);
-    from -= late ? kPanelBytes : 0;
 #pragma unroll
-    for (int turn = 0; turn <= kScaleBlocks; ++turn) {
-      if (turn == (late ? 0 : kScaleBlocks)) continue;
-      ptx::copy_async(to + turn * 2 * kPanelPieces, from + turn * kPanelBytes);
+    for (int block = 0; block < kScaleBlocks; ++block) {
+      ptx::copy_async(&stage.panels[2 * block].piece(row, member()),
+                      latent + member() * sizeof(uint4) + block * kPanelBytes);
     }
     const bool scaled = format_ == Format::kBlockScaled;
     ptx::copy_async(&stage.panels[kLatentPanels].piece(row, member()),
                     rotary + (scaled ? member() : member() / 2) * sizeof(uint4));
-    if (scaled) {
-      ptx::copy_async(&stage.panels[1].piece(row, member()), latent + BlockScaledRow::kScalesAt);
+    if (scaled && member() == 0) {
+      ptx::copy_async(&stage.panels[1].piece(row, 0), latent + BlockScaledRow::kScalesAt);
     }
   }
 
@@ -125,8 +117,10 @@ class Loader {
       for (int pass = 0; pass < kPasses; ++pass) {
         const int head = min(work.first_head + row(pass), call.heads - 1);
         if (format_ == Format::kWide) {
+          // Many copies of the last head would queue up on its few lines.
           copy_wide_row(ring_.stages[stage], row(pass), row_of<T>(call.q_latent, work.row, head),
-                        row_of<T>(call.q_rotary, work.row, head));
+                        row_of<T>(call.q_rotary, work.row, head),
+                        head == work.first_head + row(pass));
         } else {
           copy_fp8_row(ring_.stages[stage], row(pass), row_of<char>(call.q_latent, work.row, head),
                        row_of<char>(call.q_rotary, work.row, head));
@@ -146,16 +140,19 @@ class Loader {
     uint4* own = &stage.panels[0].piece(row, member());
     const auto piece = [&](int panel) -> uint4& { return own[panel * kPanelPieces]; };
     float4 scales = {1, 1, 1, 1};
-    if (scaled) scales = tile::same_bits<float4>(uint4(piece(1)));
+    if (scaled) scales = tile::same_bits<float4>(uint4(stage.panels[1].piece(row, 0)));
     const auto take_scale = [&] {
       scales = {scales.y, scales.z, scales.w, scales.x};
       return scales.w;
     };
     NanWatch<T> watch;
     bool exact = true;
+    uint4 upcoming = piece(0);
+    __syncwarp();  // the scales are about to be overwritten
 #pragma unroll
     for (int block = 0; block < kScaleBlocks; ++block) {
-      const uint4 raw = piece(2 * block);
+      const uint4 raw = upcoming;
+      if (block + 1 < kScaleBlocks) upcoming = piece(2 * block + 2);
       const float scale = take_scale();
       exact &= Multiplier::holds(scale);
       const auto multiplier = Multiplier::of(Multiplier::holds(scale) ? scale : 1);

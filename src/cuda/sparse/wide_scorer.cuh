@@ -51,10 +51,7 @@ class Scorer {
   }
   __device__ __forceinline__ static bool leads_row() { return threadIdx.x % 4 == 0; }
 
-  __device__ __forceinline__ void hand_over(int stage) {
-    __syncwarp();
-    if (tile::lane_id() == 0) ring_.scored[stage].arrive();
-  }
+  __device__ __forceinline__ void hand_over(int stage) { ring_.scored[stage].arrive(); }
 
   __device__ __forceinline__ void load_queries() {
     const tile::Tile* panels = ring_.stages[at_.stage].panels;

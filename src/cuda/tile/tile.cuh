@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/tile/packed.cuh"
 
 namespace attnkit::cuda::tile {
@@ -25,7 +26,17 @@ struct Tile {
   __device__ const uint4& piece(int row, int piece) const { return pieces[index(row, piece)]; }
 };
 
-__device__ __forceinline__ int lane_id() { return static_cast<int>(threadIdx.x % 32); }
+/// A kernel that loops over a long body defines ATTNKIT_RECOMPUTE_ADDRESSES. Otherwise the compiler
+/// hoists dozens of cheap addresses out of the loop, and then spills them.
+__device__ __forceinline__ unsigned thread_id() {
+#ifdef ATTNKIT_RECOMPUTE_ADDRESSES
+  return ptx::opaque_thread_id();
+#else
+  return threadIdx.x;
+#endif
+}
+
+__device__ __forceinline__ int lane_id() { return static_cast<int>(thread_id() % 32); }
 /// The shuffle tells the compiler that branches on it do not diverge, so a whole warp must call it.
 __device__ __forceinline__ int warp_id() {
   const int warp = __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / 32), 0);

@@ -39,6 +39,19 @@ struct WarpgroupEngine {
     }
   }
 
+  /// Starts c += a * b, which WarpEngine lacks.
+  template <class T>
+  __device__ __forceinline__ static void add_product_by_rows(Strip<Block>& c,
+                                                             const Strip<Fragment>& a,
+                                                             const Tile& b) {
+    const std::uint64_t descriptor = ptx::wgmma_descriptor(&b, sizeof(Tile));
+#pragma unroll
+    for (int depth = 0; depth < kBlocks; ++depth) {
+      ptx::wgmma_by_rows<T>(c.blocks, a.blocks[depth].pairs,
+                            descriptor + depth * (kBlockSize * kRowPieces), true);
+    }
+  }
+
   /// Goes between ordinary writes to `operands` and the products that use them.
   template <class... Strips>
   __device__ __forceinline__ static void fence(Strips&... operands) {
