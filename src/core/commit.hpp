@@ -47,7 +47,8 @@ class HeadCommit {
                  pool.offset(sequence_.slot, call_.past + token, 0), columns);
       }
     }
-    if (worker == 0) RingHeader{pending, 0, header_.phase}.store(ring, sequence_.slot, head_);
+    const int phase = (header_.phase + pending - header_.pending) % kFoldPeriod;
+    if (worker == 0) RingHeader{pending, 0, phase}.store(ring, sequence_.slot, head_);
   }
 
  private:

@@ -33,7 +33,6 @@ ATTNKIT_HOST_DEVICE Sequence sequence_with_drafts(const Sequences& sequences, in
     return sequence;
   }
   bool impossible = false;
-  ATTNKIT_ROLLED
   for (int token = 0; token < sequence.length; ++token) {
     const int parent = sequences.parents[sequence.begin + token];
     impossible |= parent < -1 || parent >= token;

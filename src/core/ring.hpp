@@ -47,7 +47,7 @@ struct RingEntry {
 struct RingHeader {
   int pending = 0;
   int drafts = 0;  // verified, and not yet committed
-  int phase = 0;   // decode steps since the last prefill, modulo kFoldPeriod
+  int phase = 0;   // tokens since the last prefill, modulo kFoldPeriod
 
   /// Whatever the ring holds, the counts stay within it.
   template <class T>
@@ -103,13 +103,14 @@ struct RingStep {
                                bool saves) {
     const RingHeader before = sequence.fresh ? RingHeader{} : stored;
     pending = before.pending;
+    // Heads take turns at folding, so that every step costs the same.
     if (sequence.speculative) {
-      folds_first = sequence.fresh || pending > kFoldPeriod;
+      const int since_turn = (before.phase + kFoldPeriod - head % kFoldPeriod) % kFoldPeriod;
+      folds_first = sequence.fresh || pending > since_turn;
       appends = true;
       first_entry = folds_first ? 0 : pending;
       after = {first_entry, sequence.length, before.phase};
     } else if (sequence.length == 1 && !sequence.fresh) {
-      // Heads take turns, so that every step costs the same.
       const int phase = (before.phase + 1) % kFoldPeriod;
       appends = !saves && pending < kFoldPeriod && phase != head % kFoldPeriod;
       first_entry = pending;

@@ -1,4 +1,4 @@
-add_library(attnkit_ops_rig STATIC rig.cpp runner.cpp scenarios.cpp values.cpp)
+add_library(attnkit_ops_rig STATIC rig.cpp route_scenarios.cpp runner.cpp scenarios.cpp values.cpp)
 target_link_libraries(attnkit_ops_rig PUBLIC attnkit_test_support)
 
 attnkit_add_test(attnkit_ops_tests
@@ -21,5 +21,10 @@ if(TARGET attnkit_cli)
     ${PROJECT_SOURCE_DIR}/src/cli/bench/cases.cpp)
   # The command fails if what it timed does not match the reference.
   add_test(NAME Bench.ChecksWhatItTimes
-    COMMAND attnkit_cli bench --device cpu --filter kda-mixer-decode-b1,gdn-layer-decode-b1)
+    COMMAND attnkit_cli bench --device cpu --milliseconds 10
+      --filter kda-mixer-decode-b1,gdn-layer-decode-b1)
+  add_test(NAME Bench.Sweeps
+    COMMAND attnkit_cli bench --device cpu --sweep --filter gdn-k2v2-decode,linear-512x2048)
+  set_tests_properties(Bench.Sweeps PROPERTIES
+    PASS_REGULAR_EXPRESSION "gdn-k2v2-decode: .* at 1 to .*linear-512x2048: .* at 1 to ")
 endif()

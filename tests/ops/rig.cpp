@@ -235,8 +235,13 @@ void Rig::check_kernels() const {
     return sequence.length > kLongestStepped && !call_.pieces[sequence.index].accepted;
   };
   if (can_chunk && std::ranges::any_of(live_, is_long)) {
-    EXPECT_TRUE(
-        ran_kernel(context_, runs_hopper_kernels(context_) ? "scan_hopper" : "scan_portable"));
+    const auto ran = [&](const char* name) { return ran_kernel(context_, name); };
+    EXPECT_TRUE(runs_hopper_kernels(context_)
+                    ? ran("scan_hopper") || ran("chunked_pipeline") || ran("chunked_fused")
+                    : ran("scan_portable"));
+  }
+  if (config_.hopper_route != nullptr && runs_hopper_kernels(context_)) {
+    EXPECT_TRUE(ran_kernel(context_, config_.hopper_route));
   }
   const bool can_fuse = config_.op == Op::kMixer && can_chunk && config_.key_dim == 128 &&
                         config_.value_dim == 128 && config_.width == 4 &&

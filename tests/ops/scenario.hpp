@@ -54,6 +54,9 @@ struct Config {
   int slot_gap = 0;            // unused elements between slots
   std::vector<int> nan_slots;  // the others start with random contents
 
+  /// If set, every call must take this route on Hopper.
+  const char* hopper_route = nullptr;
+
   int key_channels() const { return key_heads * key_dim; }
   int value_channels() const { return value_heads * value_dim; }
   int channels() const { return 2 * key_channels() + value_channels(); }
@@ -122,6 +125,8 @@ struct Scenario {
 };
 
 std::vector<Scenario> all_scenarios();
+/// Batches that are large enough for each way of spreading a prefill over a GPU.
+std::vector<Scenario> route_scenarios();
 
 /// The delta rule and the mixer, each for GDN and KDA.
 std::vector<Config> delta_configs();

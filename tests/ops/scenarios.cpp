@@ -1,5 +1,7 @@
 // The one list of cases that every back end runs.
+#include <algorithm>
 #include <functional>
+#include <iterator>
 #include <numeric>
 
 #include "core/fail.hpp"
@@ -278,6 +280,7 @@ std::vector<Scenario> all_scenarios() {
     add_heads(list);
     add_state_pools(list);
   }
+  std::ranges::copy(route_scenarios(), std::back_inserter(list.scenarios));
   return list.scenarios;
 }
 

@@ -140,6 +140,20 @@ TEST_P(Serving, CheckpointsAnywhereLeaveTheOutputAlone) {
   });
 }
 
+TEST_P(Serving, CheckpointsOnEveryRouteOfAGpu) {
+  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "only a GPU has routes";
+  for (Scenario scenario : route_scenarios()) {
+    if (!scenario.name.ends_with("_plain")) continue;
+    SCOPED_TRACE(scenario.name);
+    Piece& first = scenario.calls.front().pieces.front();
+    const int slot = std::exchange(scenario.config.slots, scenario.config.slots + 3);
+    first.checkpoints = {{first.length - 30, slot}, {128, slot + 1}, {first.length / 2, slot + 2}};
+    ServingRig rig(context(), scenario.config);
+    rig.run(scenario.calls.front());
+    rig.expect_slots({first.slots[0], slot, slot + 1, slot + 2});
+  }
+}
+
 TEST_P(Serving, AnyPrefixOfAChainCanBeKept) {
   ServingRig rig(context(), deferred(mixers()[0], 9, 7));
   Call call;

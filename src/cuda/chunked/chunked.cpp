@@ -6,11 +6,16 @@
 #include <cstdint>
 
 #include "cuda/chunked/plan.hpp"
+#include "cuda/chunked/route.hpp"
 
 namespace attnkit::cuda {
 namespace {
 
+using chunked::chunk_count;
+using chunked::Method;
 using chunked::Plan;
+using chunked::Route;
+using chunked::Schedule;
 
 constexpr std::int64_t kAccessBytes = 16;
 
@@ -23,8 +28,62 @@ bool aligned(const Rows& rows) {
   return aligned(rows.data) && strides * size_of(rows.dtype) % kAccessBytes == 0;
 }
 
-std::int64_t chunk_count(const Sequences& sequences) {
-  return std::int64_t{sequences.rows} / chunked::kChunk + sequences.count;
+// The same for every route, so that the size for an engine's limits covers every smaller call.
+void take_workspace(Step& step, const Gpu& gpu, Plan& plan) {
+  constexpr std::int64_t kHead = std::int64_t{chunked::Cuts::kValues} * chunked::kKeyDim;
+  const DeltaRuleCall& rule = plan.call.rule;
+  Arena& arena = step.arena;
+  const std::size_t chunks = plan.chunks;
+  if (plan.mixer) {
+    const std::size_t values =
+        std::size_t{1} * rule.sequences.rows * rule.value_heads * rule.value_dim;
+    plan.values = Rows::contiguous(arena.take(size_of(rule.v.dtype) * values), rule.v.dtype,
+                                   rule.value_heads, rule.value_dim);
+  }
+  plan.read = static_cast<chunked::ReadFactors*>(
+      arena.take(chunked::kReadFactorBytes * chunks * plan.read_heads));
+  plan.write = static_cast<chunked::WriteFactors*>(
+      arena.take(chunked::kWriteFactorBytes * chunks * rule.value_heads));
+  plan.schedule = {
+      arena.take_array<Schedule::Counts>(1), arena.take_array<int>(rule.sequences.count),
+      arena.take_array<Schedule::Entry>(chunks), arena.take_array<int>(chunks * plan.read_heads)};
+  const std::int64_t slot = kHead * rule.value_heads;
+  plan.cuts.pool = {arena.take_array<float>(slot * 2 * chunked::max_cuts(gpu, rule)), slot, kHead,
+                    chunked::kKeyDim, 1};
+}
+
+void run_in_turn(Step& step, const Gpu& gpu, Plan plan, int cuts) {
+  const auto launch_scan =
+      gpu.hopper() ? chunked::launch_hopper_scan : chunked::launch_portable_scan;
+  step.log.ran(plan.mixer ? "cuda.chunked_prepare_mixer" : "cuda.chunked_prepare");
+  chunked::launch_prepare(step, gpu, plan);
+  if (cuts > 0) {
+    plan.cuts.count = cuts;
+    plan.cuts.span = ceil_div(plan.chunks, cuts + 1);
+    Plan summaries = plan;
+    summaries.mixer = false;
+    summaries.summarises = true;
+    step.log.ran("cuda.chunked_cuts");
+    launch_scan(step, gpu, summaries);
+    chunked::launch_combine(step, gpu, plan);
+  }
+  step.log.ran(gpu.hopper() ? "cuda.chunked_scan_hopper" : "cuda.chunked_scan_portable");
+  launch_scan(step, gpu, plan);
+}
+
+void run_pipeline(Step& step, const Gpu& gpu, Plan plan, const Route& route) {
+  plan.scanners = route.scanners;
+  step.log.ran(plan.mixer ? "cuda.chunked_pipeline_mixer" : "cuda.chunked_pipeline");
+  chunked::launch_schedule(step, gpu, plan);
+  chunked::launch_pipeline(step, gpu, plan);
+}
+
+void run_fused(Step& step, const Gpu& gpu, Plan plan) {
+  plan.schedule.chunks = nullptr;
+  plan.schedule.prepared = nullptr;
+  step.log.ran("cuda.chunked_fused");
+  chunked::launch_schedule(step, gpu, plan);
+  chunked::launch_fused(step, gpu, plan);
 }
 
 void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
@@ -36,21 +95,17 @@ void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
   plan.read_heads = rule.per_channel ? rule.value_heads : rule.key_heads;
   plan.group = rule.value_heads / rule.key_heads;
   plan.query_scale = 1 / std::sqrt(static_cast<float>(rule.key_dim));
-  plan.read = static_cast<chunked::ReadFactors*>(
-      step.arena.take(chunked::kReadFactorBytes * plan.chunks * plan.read_heads));
-  plan.write = static_cast<chunked::WriteFactors*>(
-      step.arena.take(chunked::kWriteFactorBytes * plan.chunks * rule.value_heads));
   plan.values = rule.v;
-  if (mixer) {
-    void* data = step.arena.take(size_of(rule.v.dtype) * rule.sequences.rows * rule.value_heads *
-                                 rule.value_dim);
-    plan.values = Rows::contiguous(data, rule.v.dtype, rule.value_heads, rule.value_dim);
+  take_workspace(step, gpu, plan);
+  const Route route = chunked::choose_route(gpu, rule, mixer);
+  plan.parts = route.parts;
+  if (route.method == Method::kFused) {
+    run_fused(step, gpu, plan);
+  } else if (route.method == Method::kPipeline) {
+    run_pipeline(step, gpu, plan, route);
+  } else {
+    run_in_turn(step, gpu, plan, route.cuts);
   }
-  step.log.ran(mixer ? "cuda.chunked_prepare_mixer" : "cuda.chunked_prepare");
-  step.log.ran(gpu.hopper() ? "cuda.chunked_scan_hopper" : "cuda.chunked_scan_portable");
-  chunked::launch_prepare(step, gpu, plan);
-  gpu.hopper() ? chunked::launch_hopper_scan(step, gpu, plan)
-               : chunked::launch_portable_scan(step, gpu, plan);
 }
 
 }  // namespace
@@ -94,7 +149,12 @@ const char* chunked_declines(const Gpu& gpu, const MixerCall& call) {
 
 void load_chunked_kernels(const Gpu& gpu) {
   chunked::load_prepare();
-  gpu.hopper() ? chunked::load_hopper_scan() : chunked::load_portable_scan();
+  chunked::load_combine();
+  if (!gpu.hopper()) return chunked::load_portable_scan();
+  chunked::load_hopper_scan();
+  chunked::load_schedule();
+  chunked::load_pipeline();
+  chunked::load_fused();
 }
 
 void run_chunked(Step& step, const Gpu& gpu, const DeltaRuleCall& call) {

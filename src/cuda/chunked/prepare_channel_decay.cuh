@@ -43,7 +43,8 @@ struct SpanProducts {
 };
 
 /// Doubles the span, given the decay over its other half.
-__device__ __forceinline__ void widen(SpanFactors& x, const Piece& other_half, bool is_later_half) {
+__device__ __forceinline__ void double_span(SpanFactors& x, const Piece& other_half,
+                                            bool is_later_half) {
 #pragma unroll
   for (int i = 0; i < kPieceSize; ++i) {
     if (is_later_half) {
@@ -83,7 +84,7 @@ __device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule,
                                                       ChannelGates& gates, Block& key_products,
                                                       Block& query_products) {
   constexpr int kLaneLevels = 3;  // spans of 2, 4 and 8 tokens, which lie across lanes
-  const int warp = tile::warp_id();
+  const int warp = prepare_warp();
   const int row = tile::pair_row(0);
   SpanProducts within_half[2][kLaneLevels] = {};
   SpanProducts across_halves = {};
@@ -116,13 +117,13 @@ __device__ __forceinline__ void multiply_within_block(const DeltaRuleCall& rule,
         for (int i = 0; i < kPieceSize; ++i) {
           other_half.at[i] = __shfl_xor_sync(tile::kWholeWarp, x.span_decay.at[i], 4 << level);
         }
-        widen(x, other_half, ((row >> level) & 1) != 0);
+        double_span(x, other_half, ((row >> level) & 1) != 0);
       }
     }
     across_halves.add(halves[1], halves[0]);
     const Piece first_half_decay = halves[0].span_decay;
-    widen(halves[0], halves[1].span_decay, false);
-    widen(halves[1], first_half_decay, true);
+    double_span(halves[0], halves[1].span_decay, false);
+    double_span(halves[1], first_half_decay, true);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = warp * kBlockSize + tile::pair_row(half);
@@ -166,7 +167,7 @@ __device__ __forceinline__ void multiply_across_blocks(const PrepareTiles& tiles
                                                        const ChannelGates& gates,
                                                        Strip<Block>& key_products,
                                                        Strip<Block>& query_products) {
-  const int warp = tile::warp_id();
+  const int warp = prepare_warp();
   if (warp == 0) return;
 #pragma unroll 2
   for (int depth = 0; depth < kKeyDim / kBlockSize; ++depth) {
@@ -194,7 +195,7 @@ template <class T>
 __device__ __forceinline__ void write_read_factors(PrepareTiles& tiles, const ChannelGates& gates,
                                                    ReadFactors& factors) {
   Piece before_block = tile::splat(1);
-  const int warp = tile::warp_id();
+  const int warp = prepare_warp();
 #pragma unroll 1
   for (int block = 0; block < warp; ++block) {
     before_block =
@@ -215,8 +216,8 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
                                                       ChannelGates& gates) {
   static_assert(kPrepareThreads == kKeyDim, "each thread writes one channel's decay");
   const DeltaRuleCall& rule = plan.call.rule;
-  const int thread = static_cast<int>(threadIdx.x);
-  const int warp = tile::warp_id();
+  const int thread = prepare_thread();
+  const int warp = prepare_warp();
   const std::int64_t index = std::int64_t{chunk.number} * rule.value_heads + head;
   const InputReader<T, true> inputs(plan, chunk, head, tiles);
   const int channel = 4 * tile::lane_id();
@@ -231,7 +232,7 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
   Block key_diagonal;
   Block query_diagonal;
   multiply_within_block<T>(rule, chunk, head, rate, tiles, gates, key_diagonal, query_diagonal);
-  __syncthreads();
+  sync_preparers();
 
   write_read_factors<T>(tiles, gates, plan.read[index]);
   WriteFactors& factors = plan.write[index];
@@ -242,10 +243,10 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
   Strip<Block> query_products = {};
   multiply_across_blocks(tiles, gates, key_products, query_products);
   __syncwarp();
-  build_system(tiles, gates.beta, [&](int column) {
+  build_system(tiles.system(), tiles.attention(), gates.beta, [&](int column) {
     return column == warp ? key_diagonal : key_products.blocks[column];
   });
-  __syncthreads();
+  sync_preparers();
   write_write_factors<T>(
       tiles, gates.beta,
       [&](int column) { return column == warp ? query_diagonal : query_products.blocks[column]; },

@@ -4,6 +4,7 @@
 // once.
 #pragma once
 
+#include "cuda/chunked/chunks.cuh"
 #include "cuda/chunked/factors.cuh"
 #include "cuda/chunked/scalars.cuh"
 #include "cuda/ptx/async_copy.cuh"
@@ -17,11 +18,18 @@ constexpr int kThreadTokens = kChunk * kHeadPieces / kPrepareThreads;
 constexpr int kHalo = kConvWidth - 1;
 static_assert(kMaxSteppedLength >= kHalo, "a chunked sequence must fill its own history");
 
-__device__ __forceinline__ int thread_piece() {
-  return static_cast<int>(threadIdx.x % kHeadPieces);
+/// A block may hold several teams of `kPrepareThreads`. These count within the thread's own.
+__device__ __forceinline__ int prepare_thread() {
+  return static_cast<int>(tile::thread_id() % kPrepareThreads);
 }
+__device__ __forceinline__ int prepare_warp() { return tile::warp_id() % kBlocks; }
+__device__ __forceinline__ void sync_preparers() {
+  ptx::sync_threads(1 + static_cast<int>(threadIdx.x / kPrepareThreads), kPrepareThreads);
+}
+
+__device__ __forceinline__ int thread_piece() { return prepare_thread() % kHeadPieces; }
 __device__ __forceinline__ int thread_first_token() {
-  return static_cast<int>(threadIdx.x / kHeadPieces) * kThreadTokens;
+  return prepare_thread() / kHeadPieces * kThreadTokens;
 }
 
 /// A [tokens, key channels] matrix.
@@ -44,14 +52,6 @@ struct PrepareTiles {
 
   __device__ Tile& system() { return spare[0]; }
   __device__ Tile& attention() { return spare[1]; }
-};
-
-/// The tokens that one block prepares.
-struct Chunk {
-  Sequence sequence;
-  int number = 0;  // its place in the workspace
-  int begin = 0;   // first row
-  int length = 0;  // none if not positive
 };
 
 /// Where the thread's share of one head lies in global memory.
@@ -188,8 +188,8 @@ __device__ __forceinline__ void convolve_values(const Plan& plan, const Chunk& c
                                                 HeadTiles& raw) {
   const DeltaRuleCall& rule = plan.call.rule;
   const OwnRows<T> input(chunk, rule.v, head, rule.value_dim);
-  Convolution<T> conv(chunk, input, plan.call.v_conv, head * rule.value_dim, true);
   const OwnRows<T> output(chunk, plan.values, head, rule.value_dim);
+  Convolution<T> conv(chunk, input, plan.call.v_conv, head * rule.value_dim, true);
   for_each_token<T>(
       raw, [&](const Piece& x) { return conv.next(x); },
       [&](int first, const Piece(&results)[kConvWidth]) {
@@ -201,18 +201,19 @@ __device__ __forceinline__ void convolve_values(const Plan& plan, const Chunk& c
       });
 }
 
-/// Reads the inputs of one block of the prepare kernel.
+/// Reads the inputs of one task.
 template <class T, bool kPerChannel>
 class InputReader {
  public:
-  /// Starts the copies. `head` counts read heads.
+  /// Starts the copies. `head` counts read heads. Of the tasks that share one, only one `stores`.
   __device__ __forceinline__ InputReader(const Plan& plan, const Chunk& chunk, int head,
-                                         PrepareTiles& tiles)
+                                         PrepareTiles& tiles, bool stores = true)
       : plan_(plan),
         chunk_(chunk),
         tiles_(tiles),
         head_(head),
-        key_head_(kPerChannel ? head / plan.group : head) {
+        key_head_(kPerChannel ? head / plan.group : head),
+        stores_(stores) {
     const DeltaRuleCall& rule = plan.call.rule;
     if (kPerChannel && plan.mixer) {
       OwnRows<T>(chunk, rule.v, head, rule.value_dim).fetch(tiles.spare);
@@ -278,7 +279,7 @@ class InputReader {
         const float scale = length * inverse_length(squares[i]);
         const Piece unit = results[i] * tile::splat(first + i < count ? scale : 0);
         own_piece(tiles, first + i) = tile::pack<__half>(unit);
-        if constexpr (!kPerChannel) own_piece(stored, first + i) = tile::pack<T>(unit);
+        if (!kPerChannel && stores_) own_piece(stored, first + i) = tile::pack<T>(unit);
       }
     });
   }
@@ -288,6 +289,7 @@ class InputReader {
   PrepareTiles& tiles_;
   int head_;
   int key_head_;
+  bool stores_;
 };
 
 }  // namespace attnkit::cuda::chunked

@@ -22,11 +22,12 @@ __device__ __forceinline__ Block lower_triangle(Block x) {
 }
 
 /// Puts (I - n)^-1 in the warp's diagonal block of the system, by forward substitution with one
-/// column per lane. Only the strictly lower triangle of `n` is read.
-__device__ __forceinline__ void invert_diagonal_block(PrepareTiles& tiles, const Block& n) {
+/// column per lane. Only the strictly lower triangle of `n` is read. It uses the warp's rows of
+/// `spare`.
+__device__ __forceinline__ void invert_diagonal_block(Tile& system, Tile& spare, const Block& n) {
   constexpr int kStride = 24;  // keeps the stores below free of bank conflicts
-  const int warp = tile::warp_id();
-  auto* scratch = reinterpret_cast<float*>(&tiles.attention().piece(warp * kBlockSize, 0));
+  const int warp = prepare_warp();
+  auto* scratch = reinterpret_cast<float*>(&spare.piece(warp * kBlockSize, 0));
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
     *reinterpret_cast<float2*>(scratch + tile::pair_row(pair) * kStride + tile::pair_column(pair)) =
@@ -51,8 +52,8 @@ __device__ __forceinline__ void invert_diagonal_block(PrepareTiles& tiles, const
   const int half = tile::lane_id() / kBlockSize;
 #pragma unroll
   for (int row = 0; row < kBlockSize / 2; ++row) {
-    uint4& piece = tiles.system().piece(warp * kBlockSize + row + half * (kBlockSize / 2),
-                                        2 * warp + column / kPieceSize);
+    uint4& piece = system.piece(warp * kBlockSize + row + half * (kBlockSize / 2),
+                                2 * warp + column / kPieceSize);
     reinterpret_cast<__half*>(&piece)[column % kPieceSize] =
         __float2half(half != 0 ? x[row + kBlockSize / 2] : x[row]);
   }
@@ -61,9 +62,9 @@ __device__ __forceinline__ void invert_diagonal_block(PrepareTiles& tiles, const
 /// Stores the warp's rows of the system: -diag(beta) A left of the diagonal, and the inverse on it.
 /// `key_products(j)` is block j of the warp's rows of A.
 template <class KeyProducts>
-__device__ __forceinline__ void build_system(PrepareTiles& tiles, const float* beta,
+__device__ __forceinline__ void build_system(Tile& system, Tile& spare, const float* beta,
                                              KeyProducts key_products) {
-  const int warp = tile::warp_id();
+  const int warp = prepare_warp();
   const Block strength = tile::row_factors(beta + warp * kBlockSize);
   Block diagonal = {};
 #pragma unroll
@@ -71,9 +72,9 @@ __device__ __forceinline__ void build_system(PrepareTiles& tiles, const float* b
     if (column > warp) break;
     diagonal =
         tile::elementwise([](float a, float b) { return -a * b; }, key_products(column), strength);
-    if (column < warp) tile::store(tiles.system(), warp, column, tile::pack<__half>(diagonal));
+    if (column < warp) tile::store(system, warp, column, tile::pack<__half>(diagonal));
   }
-  invert_diagonal_block(tiles, diagonal);
+  invert_diagonal_block(system, spare, diagonal);
 }
 
 /// Solves `kStrips` strips from the right. `right_side(strip, j)` gives a block, and is zero past
@@ -124,34 +125,54 @@ __device__ __forceinline__ void copy_rows(Tile& to, const Tile& from, int first_
   }
 }
 
-/// Needs the whole system in place. `query_products(j)` is block j of the warp's rows of B, and
-/// `key_decay(c, j)` is what decays tokens block j of channels block c to the chunk's end.
-template <class T, class QueryProducts, class KeyDecay>
-__device__ __forceinline__ void write_write_factors(PrepareTiles& tiles, const float* beta,
-                                                    QueryProducts query_products,
-                                                    KeyDecay key_decay, WriteFactors& factors) {
-  const int warp = tile::warp_id();
+/// The warp's rows of P. Like all below, it needs the whole system in place. `query_products(j)` is
+/// block j of the warp's rows of B.
+template <class T, class QueryProducts>
+__device__ __forceinline__ void solve_attention(const Tile& system, const float* beta,
+                                                QueryProducts query_products, Tile& attention) {
+  const int warp = prepare_warp();
   substitute<1>(
-      tiles.system(), beta, warp, [&](int /*strip*/, int column) { return query_products(column); },
+      system, beta, warp, [&](int /*strip*/, int column) { return query_products(column); },
       [&](int /*strip*/, int column, const Block& x) {
-        tile::store(tiles.attention(), warp, column, tile::pack<T>(x));
+        tile::store(attention, warp, column, tile::pack<T>(x));
       });
-  copy_rows<kBlockSize>(factors.attention, tiles.attention(), warp * kBlockSize);
+}
 
-  constexpr int kStrips = kKeyDim / kBlockSize / kBlocks;
-  const int key_tile = warp * kStrips / kBlocks;
-  const int first = warp * kStrips % kBlocks;
-  substitute<kStrips>(
-      tiles.system(), beta, kBlocks - 1,
+/// The blocks of channels that each warp has of Z.
+constexpr int kUpdateStrips = kKeyDim / kBlockSize / kBlocks;
+
+/// The warp's rows of Z. `key_scale(c, j)` turns tokens block j of channels block c of the keys
+/// into K'.
+template <class T, class Key, class KeyScale>
+__device__ __forceinline__ void solve_update(const Tile& system, const float* beta,
+                                             const HeadTiles& keys, KeyScale key_scale,
+                                             HeadTiles& update) {
+  const int channels = prepare_warp() * kUpdateStrips;
+  const int key_tile = channels / kBlocks;
+  const int first = channels % kBlocks;
+  substitute<kUpdateStrips>(
+      system, beta, kBlocks - 1,
       [&](int strip, int column) {
-        const Fragment keys = tile::load_transposed(tiles.keys[key_tile], column, first + strip);
-        return tile::unpack<__half>(keys) * key_decay(warp * kStrips + strip, column);
+        const Fragment own = tile::load_transposed(keys[key_tile], column, first + strip);
+        return tile::unpack<Key>(own) * key_scale(channels + strip, column);
       },
       [&](int strip, int column, const Block& x) {
-        tile::store(tiles.queries[key_tile], first + strip, column, tile::pack<T>(x));
+        tile::store(update[key_tile], first + strip, column, tile::pack<T>(x));
       });
-  copy_rows<kStrips * kBlockSize>(factors.update[key_tile], tiles.queries[key_tile],
-                                  first * kBlockSize);
+}
+
+template <class T, class QueryProducts, class KeyScale>
+__device__ __forceinline__ void write_write_factors(PrepareTiles& tiles, const float* beta,
+                                                    QueryProducts query_products,
+                                                    KeyScale key_scale, WriteFactors& factors) {
+  const int warp = prepare_warp();
+  solve_attention<T>(tiles.system(), beta, query_products, tiles.attention());
+  copy_rows<kBlockSize>(factors.attention, tiles.attention(), warp * kBlockSize);
+  solve_update<T, __half>(tiles.system(), beta, tiles.keys, key_scale, tiles.queries);
+  const int channels = warp * kUpdateStrips;
+  copy_rows<kUpdateStrips * kBlockSize>(factors.update[channels / kBlocks],
+                                        tiles.queries[channels / kBlocks],
+                                        channels % kBlocks * kBlockSize);
 }
 
 }  // namespace attnkit::cuda::chunked

@@ -1,4 +1,4 @@
-// The second chunked kernel, on mma.sync and cp.async. It fits the 99 KB of shared memory of the
+// The scan on mma.sync and cp.async. It fits the 99 KB of shared memory of the
 // smallest supported GPUs by holding each kind of factor once: the write factors arrive while the
 // read factors are in use, and the other way round.
 #include "cuda/chunked/launch.cuh"
@@ -32,8 +32,9 @@ template <class T, bool kPerChannel>
 __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared[];
   auto& buffers = *reinterpret_cast<Buffers*>(shared);
-  const ScanTask task(plan, kMaxSlabs);
-  if (task.chunks == 0) return;
+  const ScanTask task =
+      plan.summarises ? ScanTask::summary(plan) : ScanTask::piece(plan, kMaxSlabs);
+  if (task.empty()) return;
   RowMover<T, kMaxSlabs, kThreads> rows(plan, task);
   const auto fetch_first_half = [&](int chunk) {
     fetch<sizeof(ReadFactors)>(&buffers.read, &task.read_factors(plan, chunk));
@@ -46,21 +47,21 @@ __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_consta
     __syncthreads();
   };
 
-  fetch_first_half(0);
-  CarriedState<T, kPerChannel, tile::WarpEngine> state(plan.call.rule, task, tile::warp_id());
+  fetch_first_half(task.begin);
+  CarriedState<T, kPerChannel, tile::WarpEngine> state(plan, task, tile::warp_id());
   finish_fetching();
-  state.carry(plan.call.rule, task, [&](int chunk) {
+  state.carry(plan, task, [&](int chunk) {
     Tile& values = buffers.values[chunk % 2][tile::warp_id() / kBlocks];
     const WriteFactors& write = task.write_factors(plan, chunk);
     fetch<sizeof(write.update)>(buffers.update, write.update);
     fetch<sizeof(write.attention)>(&buffers.attention, &write.attention);
     state.read(buffers.read, buffers.decay, values);
     finish_fetching();
-    if (chunk + 1 < task.chunks) fetch_first_half(chunk + 1);
+    if (chunk + 1 < task.end) fetch_first_half(chunk + 1);
     rows.fetch_gates(chunk);
     state.write(buffers.update, buffers.attention, values);
     finish_fetching();
-    rows.store_output(chunk, buffers.values[chunk % 2], WholeHead{});
+    if (!plan.summarises) rows.store_output(chunk, buffers.values[chunk % 2], WholeHead{});
   });
 }
 
@@ -78,8 +79,9 @@ static_assert(sizeof(Buffers) <= 99 * 1024);
 void load_portable_scan() { load_instances(sizeof(Buffers), Instance{}); }
 
 void launch_portable_scan(const Step& step, const Gpu& gpu, const Plan& plan) {
-  launch_instance(step, gpu, plan, {ScanTask::blocks(plan, kMaxSlabs), kThreads, sizeof(Buffers)},
-                  Instance{});
+  const std::int64_t blocks =
+      plan.summarises ? ScanTask::summary_blocks(plan) : ScanTask::piece_blocks(plan, kMaxSlabs);
+  launch_instance(step, gpu, plan, {blocks, kThreads, sizeof(Buffers)}, Instance{});
 }
 
 }  // namespace attnkit::cuda::chunked

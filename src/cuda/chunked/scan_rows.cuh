@@ -24,7 +24,7 @@ class RowMover {
       : plan_(plan), piece_(threadIdx.x % kPieces), first_row_(threadIdx.x % kThreads / kPieces) {
     const int channel = task.first_value + piece_ * kPieceSize;
     const bool present = channel < plan.call.rule.value_dim;
-    length_ = present ? task.sequence.length : 0;
+    length_ = present && !task.is_map ? task.sequence.length : 0;
     const auto start = [&](const Rows& rows) {
       return static_cast<T*>(rows.data) + rows.offset(task.sequence.begin, task.head) +
              (present ? channel : 0);

@@ -3,13 +3,14 @@
 //
 // A block takes a whole head, so it alone touches that head's ring. It loads the state into
 // registers, replays the ring there, and runs the tokens. Most decode steps then write only a row
-// of the ring, so reading the state bounds a large batch.
+// of the ring, so reading the state bounds a large batch. Two blocks cannot keep enough of it in
+// flight, so each also prefetches for the block that will take its place.
 #include <array>
 #include <cstddef>
 
-#include "core/ring.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/recurrent/lookahead.cuh"
 #include "cuda/recurrent/register_tile.cuh"
 #include "cuda/recurrent/share.cuh"
 #include "cuda/recurrent/token_feed.cuh"
@@ -23,63 +24,10 @@ struct DeferredParams {
   PoolBytes pool;
   int heads_per_block = 1;
   bool clustered = false;
+  int wave = 0;  // the sequences that the GPU serves at once, or 0 to prefetch nothing
 };
 
-// One head's ring, and its copy in shared memory.
-class HeadRing {
- public:
-  __device__ HeadRing(const DeltaRuleCall& call, int slot, int head)
-      : call_(call),
-        header_(static_cast<float*>(call.ring.data) + call.ring.offset(slot, head, 0)) {}
-
-  __device__ Quad load_header() const { return call_.ring.exists() ? quad(header_, 0) : Quad{}; }
-
-  __device__ void fetch(int entries) const {
-#pragma unroll 1
-    for (int i = threadIdx.x * kSide; i < entries * width(); i += kRecurrentThreads * kSide) {
-      ptx::copy_async(copy() + i, header_ + width() + i);
-    }
-  }
-
-  /// Applies the first `pending` entries, and then the drafts in `path` that follow them.
-  template <class Tile>
-  __device__ void replay(Tile& state, int pending, DraftSet path) const {
-#pragma unroll 1
-    for (int next = 0; next < pending || path != 0; ++next) {
-      int entry = next;
-      if (next >= pending) {
-        entry = pending + __ffsll(path) - 1;
-        path &= path - 1;
-      }
-      state.replay(copy() + entry * width(), call_.per_channel ? 1 : 0);
-    }
-  }
-
-  template <class Tile>
-  __device__ void append(int entry, const Token& token, const Tile& state, const Quad& u) const {
-    const auto store = [&](int column, const Quad& x) {
-      *reinterpret_cast<Quad*>(copy() + entry * width() + column) = x;
-      *reinterpret_cast<Quad*>(header_ + (1 + entry) * width() + column) = x;
-    };
-    if (state.first_key(0) == 0) store(state.first_value(), u);
-    const int column = threadIdx.x * kSide;
-    if (kTunedHeadDim + column >= width()) return;
-    store(kTunedHeadDim + column, column < kTunedHeadDim
-                                      ? quad(token.k, column)
-                                      : quad(token.decay, column - kTunedHeadDim));
-  }
-
- private:
-  static __device__ float* copy() {
-    extern __shared__ float4 ring_copy[];
-    return reinterpret_cast<float*>(ring_copy);
-  }
-
-  __device__ int width() const { return call_.ring.width; }
-
-  const DeltaRuleCall& call_;
-  float* header_;
-};
+constexpr int kBlocksPerSm = 2;
 
 // The tokens that are staged together. Nothing that staging needs stays in registers afterwards.
 struct Group {
@@ -88,20 +36,30 @@ struct Group {
   Token tokens[kTokens];
   float norm_factors[kTokens][kTunedHeadDim];
   float outputs[kTokens][kTunedHeadDim];
+  bool restarts[kTokens];  // the token does not follow the one before
 };
 
-// Stages `count` tokens from `first` on, and ends with a barrier that also publishes the ring's
-// copy. With `syncs`, the blocks of a cluster all read the q and k history before one replaces it.
-template <bool kMixer>
+__device__ int tokens_from(const Sequence& sequence, int first) {
+  return min(Group::kTokens, sequence.length - first);
+}
+
+// Stages the tokens from `first` on, and ends with a barrier that also publishes the ring's copy.
+// `meanwhile` runs while they arrive. With `syncs`, the blocks of a cluster all read the q and k
+// history before one replaces it.
+template <bool kMixer, class Meanwhile>
 __device__ void stage_group(const DeferredParams& params, const Sequence& sequence, int member,
-                            bool syncs, int first, int count, Group& group) {
+                            bool syncs, int first, Group& group, const Meanwhile& meanwhile) {
   asm volatile("" : "+r"(member));  // or the feed's addresses would outlive it
-  TokenFeed<kMixer> feed(params.feed, params.division.head(member), member);
-  feed.load(sequence.begin + first);
-  feed.prefetch_rows(count - 1);
-  feed.resume(sequence, [] {});
+  const int count = tokens_from(sequence, first);
+  TokenFeed<kMixer, Group::kTokens> feed(params.feed, params.division.head(member), member);
+  feed.load(sequence.begin + first, count);
+  feed.resume(sequence, meanwhile);
+  if (!kMixer) meanwhile();
 
   const Lineage lineage(params.feed.call.rule.sequences, sequence);
+  if (const int t = first + static_cast<int>(threadIdx.x); t < first + count) {
+    group.restarts[t - first] = t == 0 || lineage.parent(t) != t - 1;
+  }
   const bool with_qk = member + 1 == params.division.heads_per_key;
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
@@ -110,7 +68,7 @@ __device__ void stage_group(const DeferredParams& params, const Sequence& sequen
       feed.branch(sequence, lineage, t);
     }
     const float factor = feed.stage(group.tokens[i]);
-    if (i + 1 < count) feed.load(1);
+    if (i + 1 < count) feed.next();
     if (kMixer && feed.first_half()) group.norm_factors[i][threadIdx.x] = factor;
     if (kMixer && sequence.speculative) feed.store_draft(sequence, t, with_qk);
   }
@@ -128,30 +86,55 @@ __device__ void stage_group(const DeferredParams& params, const Sequence& sequen
 struct Task {
   Sequence sequence;
   RingStep plan;
+  HeadRing ring;
 };
 
-// Starts to load the state and the ring, and replaces the ring's header.
-template <class Tile>
-__device__ void start(const DeferredParams& params, const Sequence& sequence, int head, Tile& state,
-                      Task& task) {
+// Stages the first tokens while the state and the ring arrive, and replaces the ring's header.
+template <bool kMixer, class Tile>
+__device__ void start(const DeferredParams& params, const Sequence& sequence, int member,
+                      bool syncs, Tile& state, Group& group, Task& task) {
   const DeltaRuleCall& rule = params.feed.call.rule;
-  const HeadRing ring(rule, sequence.slot, head);
-  const Quad header = ring.load_header();
-  state.fetch(sequence.slot, sequence.fresh);
-  RingStep plan;
-  if (rule.ring.exists()) {
-    plan = {RingHeader::from(header.at[0], header.at[1], header.at[2], rule.ring.rows), sequence,
-            head, saves_checkpoints(rule.sequences, params.division.sequence(), sequence)};
+  const int head = params.division.head(member);
+  const HeadRing ring(rule.ring, sequence.slot, head);
+  const Quad header = rule.ring.exists() ? quad(ring.header(), 0) : Quad{};
+  stage_group<kMixer>(params, sequence, member, syncs, 0, group, [&] {
+    // A mixer's state goes last, so that the tokens are convolved while it arrives.
+    if (!kMixer) state.fetch(sequence.slot, sequence.fresh);
+    const RingHeader stored =
+        RingHeader::from(header.at[0], header.at[1], header.at[2], rule.ring.rows);
+    ring.fetch(rule.ring, sequence.fresh ? 0 : stored.pending);
+    if (kMixer) state.fetch(sequence.slot, sequence.fresh);
+    if (threadIdx.x != 0) return;
+    const bool saves = saves_checkpoints(rule.sequences, params.division.sequence(), sequence);
+    task = {sequence, rule.ring.exists() ? RingStep(stored, sequence, head, saves) : RingStep(),
+            ring};
+  });
+  if (threadIdx.x == 0 && rule.ring.exists())
+    task.plan.after.store(rule.ring, task.sequence.slot, head);
+}
+
+// Makes `state` what token `t` follows.
+template <class Tile>
+__device__ void restart(const DeltaRuleCall& rule, const Task& task, int t, Tile& state) {
+  const RingStep& plan = task.plan;
+  DraftSet ancestors = 0;
+  if (t > 0) {
+    const Lineage lineage(rule.sequences, task.sequence);
+    ancestors = lineage.path(lineage.parent(t));
+    state.fetch(task.sequence.slot, false);
+    __syncthreads();  // for the ancestors' entries
   }
-  ring.fetch(plan.pending);
-  if (threadIdx.x == 0) task = {sequence, plan};
-  __syncthreads();
-  if (threadIdx.x == 0 && rule.ring.exists()) plan.after.store(rule.ring, sequence.slot, head);
+  state.resume();
+  HeadRing::replay(rule, state, t == 0 ? plan.pending : plan.first_entry, ancestors);
+  if (t == 0 && plan.folds_first) {
+    state.save(task.sequence.slot);
+    __syncthreads();  // the drafts replace entries that slower warps still replay
+  }
 }
 
 template <class Tile, bool kMixer>
 __device__ void step_through(const DeferredParams& params, const Sequence& own, int member,
-                             bool syncs) {
+                             bool syncs, Lookahead later) {
   __shared__ Group group;
   alignas(Task) __shared__ std::byte task_bytes[sizeof(Task)];
   auto& task = *reinterpret_cast<Task*>(task_bytes);
@@ -159,40 +142,29 @@ __device__ void step_through(const DeferredParams& params, const Sequence& own, 
   const MixerCall& call = params.feed.call;
   const Sequences& sequences = call.rule.sequences;
   Tile state(params.pool, division.head(member));
-  start(params, own, division.head(member), state, task);
+  start<kMixer>(params, own, member, syncs, state, group, task);
+  later.prefetch(params.pool, call.rule.ring, division.head(member));
   const Sequence& sequence = task.sequence;
   const RingStep& plan = task.plan;
 
   for (int first = 0; first < sequence.length; first += Group::kTokens) {
-    const int count = min(Group::kTokens, sequence.length - first);
-    if (first > 0) __syncthreads();
-    stage_group<kMixer>(params, sequence, member, syncs, first, count, group);
+    const int count = tokens_from(sequence, first);
+    if (first > 0) {
+      __syncthreads();
+      stage_group<kMixer>(params, sequence, member, syncs, first, group, [] {});
+    }
+    Cursor output(division.output, member, state.output_value());
+    output.advance(sequence.begin + first);
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
+    for (int i = 0; i < count; ++i, output.advance(1)) {
       const int t = first + i;
-      const Lineage lineage(sequences, sequence);
-      const HeadRing ring(call.rule, sequence.slot, division.head(member));
-      if (t == 0 || lineage.parent(t) != t - 1) {
-        if (t > 0) {
-          state.fetch(sequence.slot, false);
-          __syncthreads();  // for the ancestors' entries
-        }
-        state.resume();
-        ring.replay(state, t == 0 ? plan.pending : plan.first_entry,
-                    t == 0 ? 0 : lineage.path(lineage.parent(t)));
-      }
-      if (t == 0 && plan.folds_first) {
-        state.save(sequence.slot);
-        __syncthreads();  // the drafts replace entries that slower warps still replay
-      }
+      if (group.restarts[i]) restart(call.rule, task, t, state);
       Quad u;
       const float o = state.step(group.tokens[i], u);
       if (kMixer && state.has_output()) group.outputs[i][state.output_value()] = o;
-      if (!kMixer && state.has_output() && !division.tails) {
-        division.output.store(sequence.begin + t, member, state.output_value(), o);
-      }
+      if (!kMixer && state.has_output() && !division.tails) output.store(o);
       if (plan.appends) {
-        ring.append(plan.first_entry + t, group.tokens[i], state, u);
+        task.ring.append(call.rule.ring, plan.first_entry + t, group.tokens[i], state, u);
       } else {
         if (t + 1 == sequence.length) state.save(sequence.slot);
         save_checkpoints(sequences, division, sequence, t, [&](int slot) { state.save(slot); });
@@ -200,12 +172,13 @@ __device__ void step_through(const DeferredParams& params, const Sequence& own, 
     }
     if constexpr (kMixer) {
       __syncthreads();
-      if (threadIdx.x >= kTunedHeadDim || division.tails) continue;
+      if (division.tails) continue;
+      const unsigned channel = threadIdx.x % kTunedHeadDim;
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) {
+      for (int i = threadIdx.x / kTunedHeadDim; i < count; i += kRecurrentThreads / kTunedHeadDim) {
         division.output.store(
-            sequence.begin + first + i, member, threadIdx.x,
-            normed(group.outputs[i], group.norm_factors[i][threadIdx.x], call.norm.epsilon));
+            sequence.begin + first + i, member, channel,
+            normed(group.outputs[i], group.norm_factors[i][channel], call.norm.epsilon));
       }
     }
   }
@@ -213,15 +186,24 @@ __device__ void step_through(const DeferredParams& params, const Sequence& own, 
 
 template <class Tile, bool kMixer>
 __device__ void serve_head(const DeferredParams& params, int member, bool syncs) {
+  const bool looks = threadIdx.x == 0 && params.wave > 0;
+  const Lookahead later(params.feed.call.rule.sequences,
+                        looks ? params.division.sequence() + params.wave : -1);
   serve_sequence<false>(params.feed.call.rule.sequences, params.division,
                         {member, 0, kTunedHeadDim}, [&](const Sequence& sequence) {
-                          step_through<Tile, kMixer>(params, sequence, member, syncs);
+                          step_through<Tile, kMixer>(params, sequence, member, syncs, later);
                         });
 }
 
 template <class Tile, bool kMixer>
-__global__ void __launch_bounds__(kRecurrentThreads, 2)
+__global__ void __launch_bounds__(kRecurrentThreads, kBlocksPerSm)
     deferred(const __grid_constant__ DeferredParams params) {
+  if (threadIdx.x == 0 && params.division.sequence() < params.wave) {
+    const DeltaRuleCall& rule = params.feed.call.rule;
+    Lookahead(rule.sequences, params.division.sequence())
+        .prefetch(params.pool, rule.ring,
+                  params.division.head(blockIdx.x * params.heads_per_block));
+  }
   wait_for_earlier_kernels();
   if constexpr (kMixer) {
     const int end = (blockIdx.x + 1) * params.heads_per_block;
@@ -246,6 +228,9 @@ void launch_deferred(const Step& step, const Gpu& gpu, DeferredParams params, in
   if (params.division.tails) rule.ring = {};
   params.heads_per_block = params.division.heads_per_key / blocks;
   params.clustered = kMixer && blocks > 1;
+  if (gpu.hopper() && rule.ring.exists() && Lookahead::suits(params.pool)) {
+    params.wave = std::max(kBlocksPerSm * gpu.multiprocessors / (blocks * rule.key_heads), 1);
+  }
   const Grid grid{blocks, kRecurrentThreads, ring_copy_bytes(rule.ring), kMixer ? blocks : 1};
   launch_divided(step, gpu, kKernels<kMixer>[kind_of_pool(rule.state)], grid, rule, params);
 }

@@ -32,8 +32,8 @@ struct FeedParams {
   }
 };
 
-/// With kMixer, q, k and v are convolved on the way.
-template <bool kMixer>
+/// With kMixer, q, k and v are convolved on the way. It loads up to kDepth tokens at once.
+template <bool kMixer, int kDepth = 1>
 class TokenFeed {
   using Window = ConvWindow<kTunedConvWidth>;
 
@@ -59,21 +59,18 @@ class TokenFeed {
     }
   }
 
-  /// Moves on by a number of rows, and loads that token.
-  __device__ void load(unsigned rows) {
-    q_or_k_.load(rows);
-    v_or_decay_.load(rows);
-    gate_or_beta_.load(rows);
+  /// Moves on by a number of rows, and loads `count` tokens from there.
+  __device__ void load(unsigned rows, int count = 1) {
+    q_or_k_.load(rows, count);
+    v_or_decay_.load(rows, count);
+    gate_or_beta_.load(rows, count);
   }
 
-  /// Starts to bring the rows after the loaded one into L2.
-  __device__ void prefetch_rows(int rows) const {
-#pragma unroll 1
-    for (int row = 1; row <= rows; ++row) {
-      ptx::prefetch_l2(q_or_k_.cursor.in_row(row));
-      ptx::prefetch_l2(v_or_decay_.cursor.in_row(row));
-      ptx::prefetch_l2(gate_or_beta_.cursor.in_row(row));
-    }
+  /// Moves on to the next of the loaded tokens.
+  __device__ void next() {
+    q_or_k_.next();
+    v_or_decay_.next();
+    gate_or_beta_.next();
   }
 
   /// Loads the weights and the history, and a mixer calls `meanwhile` before it waits for them.
@@ -145,13 +142,23 @@ class TokenFeed {
  private:
   struct Input {
     Cursor cursor;
-    Bits bits = 0;
+    Bits bits[kDepth] = {};
 
-    __device__ void load(unsigned rows) {
+    __device__ void load(unsigned rows, int count) {
       cursor.advance(rows);
-      bits = cursor.load();
+      bits[0] = cursor.load();
+      if (count == 1) return;
+#pragma unroll
+      for (int i = 1; i < kDepth; ++i) {
+        if (i < count) bits[i] = load_bits(cursor.in_row(i), cursor.dtype(), 0);
+      }
     }
-    __device__ float value() const { return widen(bits, cursor.dtype()); }
+    __device__ void next() {
+      cursor.advance(1);
+#pragma unroll
+      for (int i = 1; i < kDepth; ++i) bits[i - 1] = bits[i];
+    }
+    __device__ float value() const { return widen(bits[0], cursor.dtype()); }
     __device__ float value_in_row(int row) const {
       return load_float(cursor.in_row(row), cursor.dtype(), 0);
     }
@@ -178,7 +185,7 @@ class TokenFeed {
   float norm_weight_ = 0;
 };
 
-/// The gated norm of one head's output `o`, by the first half of the block.
+/// The gated norm of one head's output `o`, by either half of the block.
 __device__ __forceinline__ float normed(const float* o, float factor, float epsilon) {
   float squares = 0;
 #pragma unroll
@@ -187,7 +194,7 @@ __device__ __forceinline__ float normed(const float* o, float factor, float epsi
     squares = fmaf(entry, entry, squares);
   }
   const float scale = inverse_rms(sum_lanes(squares, kWarpLanes), kTunedHeadDim, epsilon);
-  return normalize(o[threadIdx.x], scale * factor);
+  return normalize(o[threadIdx.x % kTunedHeadDim], scale * factor);
 }
 
 }  // namespace attnkit::cuda

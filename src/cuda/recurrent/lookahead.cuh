@@ -1,0 +1,39 @@
+// Brings a head's state into L2 ahead of the block that will serve it. That is only a hint, so it
+// may act on a slot that earlier kernels are still writing.
+#pragma once
+
+#include "cuda/recurrent/head_ring.cuh"
+#include "cuda/recurrent/share.cuh"
+
+namespace attnkit::cuda {
+
+/// For one thread, on Hopper. Work between the constructor and `prefetch` hides the former's load.
+class Lookahead {
+ public:
+  /// A head's state must be one aligned run of bytes.
+  static bool suits(const PoolBytes& pool) {
+    const auto bits =
+        reinterpret_cast<std::uintptr_t>(pool.data) | pool.slot_stride | pool.head_stride;
+    return bits % sizeof(uint4) == 0 && pool.line_stride == kTunedHeadDim * size_of(pool.dtype);
+  }
+
+  /// A negative `index` looks at nothing.
+  __device__ Lookahead(const Sequences& sequences, int index)
+      : slot_(index >= 0 && index < sequences.count ? peek_slot(sequences, index) : -1) {}
+
+  /// Of the ring it takes only the header. Waiting for that to learn the rest costs more.
+  __device__ void prefetch([[maybe_unused]] const PoolBytes& pool, const RingPool& ring,
+                           int head) const {
+    if (slot_ < 0) return;
+#if __CUDA_ARCH__ >= 900
+    ptx::prefetch_l2(pool.data + slot_ * pool.slot_stride + head * pool.head_stride,
+                     static_cast<int>(kTunedHeadDim * pool.line_stride));
+#endif
+    ptx::prefetch_l2(HeadRing(ring, slot_, head).header());
+  }
+
+ private:
+  int slot_;
+};
+
+}  // namespace attnkit::cuda

@@ -1,0 +1,73 @@
+#include <functional>
+
+#include "core/fail.hpp"
+#include "ops/scenario.hpp"
+
+namespace attnkit::test {
+namespace {
+
+// Several cuts in one sequence, one in the next, and a decode between them.
+Call long_sequences() { return {{resumed(5003, 2), fresh(1, 0), fresh(1100, 1)}}; }
+
+Call many_chunks() { return {{resumed(2100, 2), fresh(1300, 0), fresh(3, 3), resumed(1472, 1)}}; }
+
+// More scans than multiprocessors, of every length that a ring of three stages can meet.
+Call many_prompts() {
+  Call call;
+  for (const int length : {321, 9,   64, 1,  65,  128, 129, 192, 200, 256,
+                           300, 320, 0,  63, 250, 270, 310, 191, 257, 318}) {
+    const auto slot = static_cast<int>(call.pieces.size());
+    call.pieces.push_back({length, {slot}, slot % 3 == 1});
+  }
+  call.trailing_rows = 5;
+  return call;
+}
+
+}  // namespace
+
+std::vector<Scenario> route_scenarios() {
+  std::vector<Scenario> scenarios;
+  const auto add = [&](Config config, const Call& call, const char* variant,
+                       const std::function<void(Config&)>& change) {
+    config.slots = static_cast<int>(call.pieces.size());
+    change(config);
+    scenarios.push_back({concat(name_of(config), "_", config.hopper_route, "_", variant),
+                         config,
+                         {call},
+                         Devices::kGpu});
+  };
+  const auto add_variants = [&](const Config& config, const Call& call) {
+    add(config, call, "plain", [](Config& /*c*/) {});
+    add(config, call, "stress", [](Config& c) { c.stress = true; });
+    add(config, call, "awkward", [](Config& c) {
+      c.key_dim = 24, c.value_dim = c.value_heads > 8 ? 40 : 72, c.layout = Layout::kInterleaved;
+      c.state_order = StateOrder::kKeyValue, c.state_dtype = DType::kBF16;
+    });
+  };
+  const auto as_f16_mixer = [](Config& c) { c.op = Op::kMixer, c.dtype = DType::kF16; };
+
+  for (const bool per_channel : {false, true}) {
+    const Config cut{.per_channel = per_channel,
+                     .key_heads = per_channel ? 2 : 1,
+                     .value_heads = 2,
+                     .hopper_route = "cuts"};
+    add_variants(cut, long_sequences());
+    add(cut, long_sequences(), "f16", as_f16_mixer);
+  }
+
+  const Config pipeline{.per_channel = true,
+                        .key_heads = 32,
+                        .value_heads = 32,
+                        .key_dim = 32,
+                        .value_dim = 32,
+                        .hopper_route = "pipeline"};
+  add_variants(pipeline, many_chunks());
+  add(pipeline, many_chunks(), "f16", [](Config& c) { c.dtype = DType::kF16; });
+
+  const Config fused{.key_heads = 4, .value_heads = 8, .hopper_route = "fused"};
+  add_variants(fused, many_prompts());
+  add(fused, many_prompts(), "head_major", [](Config& c) { c.layout = Layout::kHeadMajor; });
+  return scenarios;
+}
+
+}  // namespace attnkit::test
