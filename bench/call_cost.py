@@ -1,25 +1,46 @@
 #!/usr/bin/env python3
-"""Prints what a call of an operation costs on the host, apart from its kernels.
+"""Prints what Python adds to a call on the host.
 
-The calls have no tokens, so they launch nothing. They still convert every argument, find the stream
-and check all shapes. `delta_mixer` has the most arguments.
+The calls of operations have no tokens, so they launch nothing. They still convert every argument,
+find the stream and check all shapes. `delta_mixer` has the most arguments. A layer's figure is a
+decode step of a tiny layer, less the same step through the bare binding with ready arguments.
 """
 
 import statistics
+import tempfile
 import timeit
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 
 import attnkit
-from attnkit import ops
+from attnkit import _core, ops
 
 HEADS, DIM, WIDTH = 4, 128, 4
-CALLS, REPEATS = 2000, 9
+CALLS, REPEATS = 200, 21
+HIDDEN = 64
+TINY = {"hidden_size": HIDDEN, "num_hidden_layers": 1, "intermediate_size": 16, "vocab_size": 16}
+LAYERS: dict[str, Callable[[], Any]] = {
+    "GDN": lambda: transformers.Qwen3_5TextConfig(
+        **TINY, linear_num_key_heads=1, linear_num_value_heads=1
+    ),
+    "Inkling": lambda: transformers.InklingTextConfig(
+        **TINY,
+        layer_types=["hybrid_sliding"],
+        mlp_layer_types=["dense"],
+        swa_num_attention_heads=1,
+        swa_num_key_value_heads=1,
+        sliding_window_size=16,
+    ),
+}
+
+Call = Callable[[], object]
+Convert = Callable[[torch.Tensor], Any]
 
 
-def calls_on(device: str, convert: Callable[[torch.Tensor], Any]) -> dict[str, Callable[[], None]]:
+def calls_on(device: str, convert: Convert) -> dict[str, Call]:
     def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Any:
         return convert(torch.zeros(shape, dtype=dtype, device=device))
 
@@ -37,18 +58,57 @@ def calls_on(device: str, convert: Callable[[torch.Tensor], Any]) -> dict[str, C
     }
 
 
+def decode_steps(folder: str, device: str, convert: Convert) -> tuple[Call, Call]:
+    """As users call it, and through the bare binding."""
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    layer = attnkit.load_layer(folder, 0, device=device, dtype=dtype)
+    cache, own = (layer.new_cache(sequences=2, tokens=2 * CALLS * REPEATS) for _ in range(2))
+    x, y = torch.zeros(2, 2, HIDDEN, dtype=dtype, device=device)
+    given, lengths = convert(x), [1, 1]
+
+    pool, context = own._pool, _core.Context(layer.device)
+    size = pool.workspace_bytes(context, len(x))
+    workspace, plan = context.allocate_bytes(size), pool.plan(lengths, False, ())
+    table = context.allocate_bytes(plan.table.shape[0] * torch.int32.itemsize)
+    at = table.tensor.address
+    context.copy(_core.Tensor(at, "int32", plan.table.shape, layer.device), plan.table)
+    context.use_workspace(workspace.tensor.address, size)
+    views = [_core.Tensor(it.data_ptr(), layer.dtype, it.shape, layer.device) for it in (x, y)]
+    selection = _core.Selection(None, False, False)
+
+    def bare(_held: object = (workspace, table, x, y)) -> None:
+        # Without a commit the plan stays the same, and so the table stays true.
+        pool.run(context, pool.plan(lengths, False, ()), at, views[0], views[1], selection, False)
+
+    return lambda: layer(given, cache, lengths), bare
+
+
+def microseconds(call: Call, less: Call | None = None) -> float:
+    def once(timed: Call | None) -> float:
+        return timeit.timeit(timed, number=CALLS) if timed else 0.0
+
+    return 1e6 / CALLS * statistics.median(once(call) - once(less) for _ in range(REPEATS))
+
+
 def main() -> None:
-    kinds = {
-        "NumPy": calls_on("cpu", torch.Tensor.numpy),
-        "torch, CPU": calls_on("cpu", torch.clone),
+    kinds: dict[str, tuple[str, Convert]] = {
+        "NumPy": ("cpu", torch.Tensor.numpy),
+        "torch, CPU": ("cpu", torch.clone),
     }
     if "cuda:0" in attnkit.devices():
-        kinds["torch, CUDA"] = calls_on("cuda", torch.clone)
-    print("| Arrays | Operation | µs a call |\n|---|---|---:|")
-    for kind, calls in kinds.items():
-        for name, call in calls.items():
-            seconds = statistics.median(timeit.repeat(call, number=CALLS, repeat=REPEATS))
-            print(f"| {kind} | `{name}` | {1e6 * seconds / CALLS:.1f} |")
+        kinds["torch, CUDA"] = ("cuda", torch.clone)
+    rows: dict[str, list[float]] = {}
+    for kind in kinds.values():
+        for name, call in calls_on(*kind).items():
+            rows.setdefault(f"`ops.{name}`", []).append(microseconds(call))
+    for name, config in LAYERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            transformers.AutoModelForCausalLM.from_config(config()).save_pretrained(folder)
+            steps = [decode_steps(folder, *kind) for kind in kinds.values()]
+            rows[f"{name} layer"] = [microseconds(*pair) for pair in steps]
+    print("| µs a call", *kinds, sep=" | ", end=" |\n|---|" + "---:|" * len(kinds) + "\n")
+    for name, costs in rows.items():
+        print(f"| {name}", *(f"{cost:.1f}" for cost in costs), sep=" | ", end=" |\n")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from figures.text import cases_table, microseconds
 from peers.cases import Case, Run
 from peers.processes import Results, time_ggml, time_torch_peer, warm_fla
 
@@ -36,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", help="cpu or cuda; default: the fastest present")
     add("--filter", help="parts of case names, with commas between")
     add("--threads", help="CPU threads, for attnkit and every peer")
+    add("--milliseconds", help="to spend on each time, likewise")
     add("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all that are installed")
     add("--json", type=Path, help="also write the results here, after every case")
     add("--attnkit", type=Path, default=PROGRAMS / "attnkit", help="default: %(default)s")
@@ -53,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_attnkit(args: argparse.Namespace, report: Path) -> int:
     command = [str(args.attnkit.resolve()), "bench", "--json", str(report)]
-    for option in ("device", "filter", "threads"):
+    for option in ("device", "filter", "threads", "milliseconds"):
         if (value := getattr(args, option)) is not None:
             command.append(f"--{option}={value}")
     return subprocess.run(command, stdout=sys.stderr, check=False).returncode
@@ -104,38 +106,6 @@ def save(results: dict[str, Any], path: Path | None) -> None:
         partial.replace(path)
 
 
-def microseconds(value: float) -> str:
-    return f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
-
-
-def markdown(results: dict[str, Any]) -> str:
-    cases = results["cases"]
-    peers = [peer for peer in PEERS if any(peer in case["peers"] for case in cases)]
-    header = ["Case", "attnkit", "Floor", "Error"]
-    for peer in peers:
-        header += [peer, f"{peer} / attnkit"]
-    rows = [header, ["---"] + ["---:"] * (len(header) - 1)]
-    failures = []
-    for case in cases:
-        error = "not finite" if case["error"] is None else f"{case['error']:.1e}"
-        row = [f"`{case['name']}`", microseconds(case["median_us"])]
-        row += [microseconds(case["floor_us"]), error]
-        for peer in peers:
-            timing = case["peers"].get(peer)
-            if timing is None:
-                row += ["", ""]
-            elif timing["median_us"] is None:
-                row += ["failed", ""]
-                failures.append(f"- {peer} on `{case['name']}`: {timing['note']}")
-            else:
-                ratio = timing["median_us"] / case["median_us"]
-                row += [microseconds(timing["median_us"]), f"{ratio:.2f}x"]
-        rows.append(row)
-    table = [f"| {' | '.join(row)} |" for row in rows]
-    caption = f"{results['hardware']}. Median times in microseconds."
-    return "\n".join([caption, "", *table, "", *failures]).rstrip()
-
-
 def main() -> int:
     args = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
@@ -154,7 +124,8 @@ def main() -> int:
                     status = 1
                 took = "failed" if timing.median_us is None else microseconds(timing.median_us)
                 print(f"{peer}: {case.name} {took} ({timing.note})", file=sys.stderr)
-    print(markdown(results))
+    print(f"{results['hardware']}. Median times in microseconds.\n")
+    print(cases_table(results["cases"]))
     return status
 
 

@@ -160,6 +160,8 @@ def main() -> None:
     if args.device == "cpu":  # transformers would send CPU tensors to their GPU kernels
         sys.modules.update(dict.fromkeys(peers))  # type: ignore[arg-type]
     found = [it for it in peers if args.device == "cuda" and importlib.util.find_spec(it)]
+    if "fla" in found:  # transformers would silently do without one that fails to load
+        importlib.import_module("fla.ops")
     print(f"Before: transformers {transformers.__version__}", *found, sep=" with ", end=".\n\n")
     print(HEADER)
     for name in args.models:

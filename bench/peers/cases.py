@@ -66,13 +66,17 @@ class Run:
     device: str
     threads: int
     rotation_bytes: int
+    budget_us: float  # to spend on each time
     cases: list[Case]
 
     @staticmethod
     def read(path: Path) -> "Run":
         report = json.loads(path.read_text())
         cases = [Case(name=case["name"], **case["work"]) for case in report["cases"]]
-        return Run(report["device"], report["threads"], report["rotation_bytes"], cases)
+        settings = {
+            key: report[key] for key in ("device", "threads", "rotation_bytes", "budget_us")
+        }
+        return Run(**settings, cases=cases)
 
     @property
     def on_gpu(self) -> bool:

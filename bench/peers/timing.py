@@ -7,14 +7,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from peers.cases import Timing
+from peers.cases import Run, Timing
 
 # One call for each copy of the data. A round makes each once.
 Calls = Sequence[Callable[[], object]]
 
 LEAST_GRAPH_US = 2000.0  # long enough to hide the start of a graph from Python
-GPU_BUDGET_US = 4e4
-CPU_BUDGET_US = 1e6
 LEAST_REPLAYS = 5
 # Without bf16 instructions a bfloat16 prefill takes many seconds, and is not worth repeating.
 HOPELESS_RATIO = 3
@@ -25,22 +23,22 @@ def run_round(calls: Calls) -> None:
         call()
 
 
-def time_calls(calls: Calls, on_gpu: bool, note: str, best_us: float = math.inf) -> Timing:
+def time_calls(calls: Calls, run: Run, note: str, best_us: float = math.inf) -> Timing:
     """The median time of one call. `best_us` is that of the peer's other configurations."""
     run_round(calls)
-    if not on_gpu:
+    if not run.on_gpu:
         if (first_us := _host_us(calls) / len(calls)) > HOPELESS_RATIO * best_us:
             return Timing(first_us, note)
-        return Timing(_median(lambda: _host_us(calls), CPU_BUDGET_US) / len(calls), note)
+        return Timing(_median(lambda: _host_us(calls), run.budget_us) / len(calls), note)
     if _waits_for_device(calls):
-        round_us = _median(lambda: _device_us(lambda: run_round(calls)), GPU_BUDGET_US)
+        round_us = _median(lambda: _device_us(lambda: run_round(calls)), run.budget_us)
         return Timing(round_us / len(calls), f"{note}, not capturable")
     graph = _capture(calls)
     rounds = math.ceil(LEAST_GRAPH_US / _device_us(graph.replay))
     if rounds > 1:
         calls = list(calls) * rounds
         graph = _capture(calls)
-    return Timing(_median(lambda: _device_us(graph.replay), GPU_BUDGET_US) / len(calls), note)
+    return Timing(_median(lambda: _device_us(graph.replay), run.budget_us) / len(calls), note)
 
 
 def _median(measure: Callable[[], float], budget_us: float) -> float:

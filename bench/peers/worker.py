@@ -27,7 +27,7 @@ def measure(peer: str, run: Run, case: Case, only_warm: bool) -> Timing:
             run_round(calls[:1])
         else:
             best_us = min((timing.median_us or math.inf for timing in timings), default=math.inf)
-            timings.append(time_calls(calls, run.on_gpu, note, best_us))
+            timings.append(time_calls(calls, run, note, best_us))
     return min(timings, key=lambda timing: timing.median_us or 0, default=Timing())
 
 

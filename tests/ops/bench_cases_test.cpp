@@ -1,5 +1,6 @@
 // Which cases `attnkit bench` runs, and the work behind their floors.
 #include "cli/bench/cases.hpp"
+#include "cli/bench/cliffs.hpp"
 #include "support/errors.hpp"
 
 namespace attnkit::test {
@@ -22,6 +23,7 @@ double mebibytes(std::string_view name) { return work_of(name).bytes / 0x1p20; }
 TEST(BenchCases, FilterTakesAlternatives) {
   EXPECT_THAT(names("inkling-global,kda-core-ragged,gdn-core-ragged", DeviceKind::kCuda),
               ElementsAre("gdn-core-ragged", "kda-core-ragged", "inkling-global-8k"));
+  EXPECT_THAT(names("gdn-decode-b32$", DeviceKind::kCuda), ElementsAre("gdn-decode-b32"));
   EXPECT_THAT([] { names("gdn,lstm", DeviceKind::kCuda); }, fails_with("contains 'lstm'"));
 }
 
@@ -58,6 +60,29 @@ TEST(BenchCases, SparseMlaCountsScoredPairsAndListedKeys) {
   // Keys, which a prefill's lists share; queries and outputs; lists.
   EXPECT_EQ(mebibytes("mla-decode-b128-h16"), 164 + 4.25 + 1);
   EXPECT_EQ(mebibytes("mla-prefill-h16"), 36 + 136 + 32);
+}
+
+// Each cliff's kind and sizes, for times at sizes 1, 2, 4 and so on, whose floors are ten times
+// that.
+std::vector<std::tuple<cli::Cliff::Kind, int, int>> cliffs_of(const std::vector<double>& times) {
+  std::vector<cli::SweepPoint> points;
+  for (const double time : times) {
+    const int size = 1 << points.size();
+    points.push_back({size, time, 10.0 * size});
+  }
+  std::vector<std::tuple<cli::Cliff::Kind, int, int>> found;
+  for (const cli::Cliff& cliff : cli::find_cliffs(points)) {
+    found.emplace_back(cliff.kind, cliff.first.size, cliff.second.size);
+  }
+  return found;
+}
+
+TEST(BenchSweep, FindsEachKindOfCliff) {
+  using enum cli::Cliff::Kind;
+  EXPECT_THAT(cliffs_of({30, 31, 50, 100, 200}), ElementsAre());
+  EXPECT_THAT(cliffs_of({20, 40, 120, 240}), ElementsAre(std::tuple(kJump, 2, 4)));
+  EXPECT_THAT(cliffs_of({50, 70, 50, 90}), ElementsAre(std::tuple(kInversion, 2, 4)));
+  EXPECT_THAT(cliffs_of({70, 150, 240, 250}), ElementsAre(std::tuple(kFar, 2, 4)));
 }
 
 }  // namespace

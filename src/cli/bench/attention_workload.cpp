@@ -34,7 +34,7 @@ class AttentionWorkload final : public Workload {
         r_(random({c.tokens(), sizes_.heads, sizes_.profiles}, 1, 3)),
         profiles_(random({sizes_.extent, sizes_.profiles}, 1 / std::sqrt(sizes_.profiles), 4)),
         output_(context.allocate(DType::kBF16, q_.tensor().shape())),
-        args_(args_for(q_, r_, profiles_, cache_, output_)) {
+        args_(args_for(sizes_, q_, r_, profiles_, cache_, output_)) {
     context.reserve_workspace(ops::workspace_bytes(context, batches_.at(0), args_));
   }
 
@@ -54,13 +54,14 @@ class AttentionWorkload final : public Workload {
     return Noise(DType::kBF16, shape, static_cast<float>(deviation), seed).upload(context_);
   }
 
-  ops::PagedAttentionArgs args_for(const Buffer& q, const Buffer& r, const Buffer& profiles,
-                                   const Buffer& cache, const Buffer& output) const {
-    const std::int64_t dim = sizes_.dim;
+  static ops::PagedAttentionArgs args_for(const InklingConfig& sizes, const Buffer& q,
+                                          const Buffer& r, const Buffer& profiles,
+                                          const Buffer& cache, const Buffer& output) {
+    const std::int64_t dim = sizes.dim;
     return {.q = q.tensor(),
             .cache = {cache.tensor().slice(3, 0, dim), cache.tensor().slice(3, dim, dim)},
             .scale = 1.0F / static_cast<float>(dim),
-            .window = sizes_.window(),
+            .window = sizes.window(),
             .bias = {r.tensor(), profiles.tensor()},
             .output = output.tensor()};
   }
@@ -79,16 +80,16 @@ class AttentionWorkload final : public Workload {
       rows.push_back(
           {static_cast<int>(case_.past + token), of_row(q_), of_row(r_), of_row(output_)});
     }
-    return [this, sequence, kv_head, rows, profiles = fetch(context_, profiles_.tensor())] {
-      const std::int64_t pages = case_.pages_per_sequence();
-      return error_of(rows, profiles, cache_noise_.head(sequence * pages, pages, kv_head));
+    return [c = case_, noise = cache_noise_, sequence, kv_head, rows,
+            profiles = fetch(context_, profiles_.tensor())] {
+      const std::int64_t pages = c.pages_per_sequence();
+      return error_of(c, rows, profiles, noise.head(sequence * pages, pages, kv_head));
     };
   }
 
-  double error_of(const std::vector<SampledRow>& rows, const Buffer& profiles,
-                  const Buffer& cache) const {
+  static double error_of(BenchCase alone, const std::vector<SampledRow>& rows,
+                         const Buffer& profiles, const Buffer& cache) {
     Context reference({DeviceKind::kReference});
-    BenchCase alone = case_;
     alone.lengths.resize(1);
     const Batches batches(reference, alone, 1);
     Batch batch = batches.at(0);
@@ -97,7 +98,8 @@ class AttentionWorkload final : public Workload {
     for (const SampledRow& row : rows) {
       *static_cast<std::int32_t*>(batch.context_lengths.data()) = row.position + 1;
       const Buffer expected = allocate_on_host(DType::kF64, row.q.tensor().shape());
-      ops::paged_attention(reference, batch, args_for(row.q, row.r, profiles, cache, expected));
+      ops::paged_attention(reference, batch,
+                           args_for(*alone.inkling, row.q, row.r, profiles, cache, expected));
       worst = worse_error(worst, relative_error(row.output.tensor(), expected.tensor()));
     }
     return worst;

@@ -17,23 +17,36 @@ constexpr double kErrorLimit = 1e-2;  // for bf16 activations
 int run_bench(const BenchOptions& options) {
   const Device device = options.device ? *options.device : best_device();
   require(device.kind != DeviceKind::kReference, "bench times cpu or cuda, not the reference");
-  const std::vector<BenchCase> cases = select_cases(options.filter, device.kind);
   if (!options.json_path.empty()) require_writable(options.json_path);
+  if (options.sweep) return run_sweep(options, device);
+  const std::vector<BenchCase> cases = select_cases(options.filter, device.kind);
 
   Context context(device, {.threads = options.threads, .batch_invariant = options.batch_invariant});
-  const Machine machine = measure_machine(context, options.threads);
+  Machine machine = measure_machine(context, options.threads);
+  if (options.milliseconds > 0) machine.budget_us = 1e3 * options.milliseconds;
   const std::string hardware = backend_of(context).description();
   std::cout << table_header(hardware, machine) << std::flush;
 
   std::vector<BenchResult> results;
   std::string wrong;
   Progress progress("bench", std::ssize(cases), "cases");
-  for (const BenchCase& bench_case : cases) {
-    const BenchResult& result = results.emplace_back(measure(context, machine, bench_case));
-    if (!(result.error <= kErrorLimit)) wrong += " " + bench_case.name;
-    progress.clear();
-    std::cout << table_row(result) << std::flush;
+  // On a GPU a check takes longer than the timing, so cases in a row are checked together.
+  // The check of a layer keeps every thread busy by itself.
+  const auto joins = [&](std::size_t index) {
+    return device.kind == DeviceKind::kCuda && index < cases.size() &&
+           cases[index].scope != Scope::kLayer;
+  };
+  std::size_t printed = 0;
+  for (std::size_t index = 0; index < cases.size(); ++index) {
+    results.push_back(measure(context, machine, cases[index]));
     progress.advance();
+    if (joins(index) && joins(index + 1)) continue;
+    run_checks(std::span(results).subspan(printed));
+    progress.clear();
+    for (; printed <= index; ++printed) {
+      if (!(results[printed].error <= kErrorLimit)) wrong += " " + cases[printed].name;
+      std::cout << table_row(results[printed]) << std::flush;
+    }
   }
   if (!options.json_path.empty()) {
     write_file_atomically(options.json_path, to_json(device, hardware, machine, results));

@@ -42,6 +42,7 @@ void add_cases(bool is_kda, std::vector<BenchCase>& cases) {
   shard.key_heads /= kTensorParallelRanks;
   shard.value_heads = is_kda ? 4 : 8;  // GDN as in Qwen3.5-397B, which has 64
   prefill("mixer-8k", Scope::kMixer, {8192});
+  if (!is_kda) prefill("mixer-16x2k", Scope::kMixer, std::vector(16, 2048));
 
   // A small batch gains nothing from a ring. The suffix marks the larger ones that do without.
   decode("decode-b1", Scope::kCore, 1);
@@ -186,9 +187,10 @@ Work sparse_work(const BenchCase& c) {
             static_cast<double>(2 * SparseOp::kIndexDim * heads * pairs), true};
   }
   const std::int64_t channels = heads * (kRow + SparseOp::kLatent);
+  const std::int64_t keys = std::min(SparseOp::kTopK, c.past + c.lengths.front());
   return {static_cast<double>(c.tokens() * (channels * kActivationBytes + list_bytes) +
                               c.state_bytes()),
-          static_cast<double>(2 * channels * SparseOp::kTopK * c.tokens())};
+          static_cast<double>(2 * channels * keys * c.tokens())};
 }
 
 std::int64_t sparse_cache_bytes(const BenchCase& c) {
@@ -226,8 +228,7 @@ std::set<std::string> names_matching(const std::vector<BenchCase>& cases, const 
                                      bool only_for_cpu) {
   std::set<std::string> names;
   for (const BenchCase& c : cases) {
-    if (c.name.find(part) != std::string::npos && (c.suits_cpu || !only_for_cpu))
-      names.insert(c.name);
+    if (matches(c.name, part) && (c.suits_cpu || !only_for_cpu)) names.insert(c.name);
   }
   return names;
 }
@@ -238,7 +239,8 @@ std::int64_t BenchCase::tokens() const { return std::reduce(lengths.begin(), len
 
 int BenchCase::period() const {
   if (!deferred) return 1;
-  return phase == Phase::kVerify ? kFoldPeriod / lengths.front() + 1 : kFoldPeriod;
+  return phase == Phase::kVerify ? kFoldPeriod / std::gcd(kFoldPeriod, lengths.front())
+                                 : kFoldPeriod;
 }
 
 std::int64_t BenchCase::pages_per_sequence() const {
@@ -257,6 +259,17 @@ std::int64_t BenchCase::state_bytes() const {
   return sequences() * sizes.values() * sizes.key_dim * kStateBytes;
 }
 
+std::vector<std::string> filter_parts(std::string_view filter) {
+  std::vector<std::string> parts;
+  std::istringstream text(std::string(filter) + (filter.ends_with(',') ? "" : ","));
+  for (std::string part; std::getline(text, part, ',');) parts.push_back(part);
+  return parts;
+}
+
+bool matches(const std::string& name, const std::string& part) {
+  return (name + "$").find(part) != std::string::npos;
+}
+
 std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) {
   std::vector<BenchCase> cases;
   add_cases(false, cases);
@@ -266,8 +279,7 @@ std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device) 
   add_sparse_cases(cases);
   add_sparse_layer_cases(cases);
   std::set<std::string> selected;
-  std::istringstream parts(std::string(filter) + (filter.ends_with(',') ? "" : ","));
-  for (std::string part; std::getline(parts, part, ',');) {
+  for (const std::string& part : filter_parts(filter)) {
     std::set<std::string> names = names_matching(cases, part, device == DeviceKind::kCpu);
     if (names.empty()) names = names_matching(cases, part, false);
     if (names.empty()) {

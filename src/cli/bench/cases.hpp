@@ -22,6 +22,7 @@ enum class Scope : std::uint8_t {
 enum class Phase : std::uint8_t { kPrefill, kDecode, kVerify };
 
 constexpr std::int64_t kPageSize = 64;
+constexpr std::size_t kSelectWorkspace = std::size_t{256} << 20;
 
 /// One operation of sparse MLA, at the released sizes.
 struct SparseOp {
@@ -75,8 +76,12 @@ struct BenchCase {
   std::int64_t state_bytes() const;
 };
 
-/// `filter` lists parts of names, with commas between. On the CPU, a part that matches cases which
-/// suit it selects only those. Throws if a part matches nothing.
+/// A filter lists parts of names, with commas between. A `$` stands for the end of a name.
+std::vector<std::string> filter_parts(std::string_view filter);
+bool matches(const std::string& name, const std::string& part);
+
+/// On the CPU, a part of `filter` that matches cases which suit it selects only those. Throws if a
+/// part matches nothing.
 std::vector<BenchCase> select_cases(std::string_view filter, DeviceKind device);
 
 /// What one call cannot avoid.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -22,24 +23,44 @@ Buffer upload_ints(Context& context, std::vector<std::int32_t> values, const Dim
 
 }  // namespace
 
+double bias_for_decay(double decay) { return std::log(std::expm1(decay)); }
+
+// The device doubles what it has.
+void fill_with_copies(Context& context, const Tensor& to, const Tensor& pattern) {
+  const std::int64_t count = to.numel();
+  const Tensor flat = to.reshape({count});
+  std::int64_t done = std::min(count, pattern.numel());
+  context.copy(flat.slice(0, 0, done), pattern.reshape({pattern.numel()}).slice(0, 0, done));
+  for (; done < count; done *= 2) {
+    const std::int64_t length = std::min(done, count - done);
+    context.copy(flat.slice(0, done, length), flat.slice(0, 0, length));
+  }
+}
+
 Noise::Noise(DType dtype, const Dims& shape, float deviation, unsigned seed)
     : whole_(nullptr, dtype, shape),
       period_(allocate_on_host(dtype, {std::min(whole_.numel(), kNoisePeriod)})) {
-  std::mt19937 engine(seed);
-  const float bound = deviation * std::sqrt(3.0F);
-  std::uniform_real_distribution<float> uniform(-bound, bound);
-  std::vector<float> values(period_.tensor().numel());
-  for (float& value : values) value = uniform(engine);
-  convert(period_.tensor(), Tensor(values.data(), DType::kF32, period_.tensor().shape()));
+  // Drawn from a table, since converting each value would take most of a case's set-up.
+  constexpr int kLevelBits = 12;
+  constexpr int kLevels = 1 << kLevelBits;
+  std::vector<std::uint64_t> levels(kLevels);
+  for (int i = 0; i < kLevels; ++i) {
+    store_element(&levels[i], dtype, 0, deviation * std::sqrt(3.0) * ((2 * i + 1.0) / kLevels - 1));
+  }
+  const std::size_t size = size_of(dtype);
+  const auto count = static_cast<std::size_t>(period_.tensor().numel());
+  std::vector<std::byte> values(count * size + sizeof(std::uint64_t));
+  std::mt19937_64 engine(seed);
+  std::uint64_t bits = 0;
+  for (std::size_t i = 0; i < count; ++i, bits >>= kLevelBits) {
+    if (i % (64 / kLevelBits) == 0) bits = engine();
+    std::memcpy(&values[i * size], &levels[bits % kLevels], sizeof(std::uint64_t));
+  }
+  std::memcpy(period_.tensor().data(), values.data(), count * size);
 }
 
 void Noise::fill(Context& context, const Tensor& tensor) const {
-  const std::int64_t count = tensor.numel();
-  const Tensor flat = tensor.reshape({count});
-  for (std::int64_t begin = 0; begin < count; begin += kNoisePeriod) {
-    const std::int64_t length = std::min(kNoisePeriod, count - begin);
-    context.copy(flat.slice(0, begin, length), period_.tensor().slice(0, 0, length));
-  }
+  fill_with_copies(context, tensor, period_.tensor());
 }
 
 Buffer Noise::upload(Context& context) const {

@@ -10,12 +10,21 @@
 
 namespace attnkit::cli {
 
+constexpr double kFastDecay = 2.5;
+constexpr double kSlowDecay = 0.001;
+/// The bias that softplus turns into `decay`.
+double bias_for_decay(double decay);
+
+/// Repeats a tensor on the CPU through one on the context's device. Both are contiguous.
+void fill_with_copies(Context& context, const Tensor& to, const Tensor& pattern);
+
 /// A seeded run of values with mean zero, repeated to fill gigabytes at the speed of a copy. The
 /// host can tell any entry without asking the device.
 class Noise {
  public:
   Noise(DType dtype, const Dims& shape, float deviation, unsigned seed);
 
+  const Buffer& period() const { return period_; }
   void fill(Context& context, const Tensor& tensor) const;
   Buffer upload(Context& context) const;
   /// For the shape [tokens, heads, ...]: some tokens of one head, in fp64 on the CPU.

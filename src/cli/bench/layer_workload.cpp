@@ -1,5 +1,6 @@
 // A whole layer on seeded weights. The reference runs the call's first rows.
 #include <algorithm>
+#include <optional>
 #include <string>
 
 #include "attnkit/layer.hpp"
@@ -66,7 +67,7 @@ class LayerWorkload final : public Workload {
     };
 
     Context reference({DeviceKind::kReference});
-    const Layer layer = Layer::load(reference, checkpoint_of(case_), 0, {.dtype = DType::kF32});
+    const Layer layer = reference_layer(checkpoint_of(case_));
     const Cache cache(reference, layer.cache_spec(Batches(reference, part, 1).cache_options()));
     for (const PoolSpec& pool : cache_spec_.pools) {
       const Tensor& copy = cache.pool(pool.name);
@@ -96,6 +97,17 @@ class LayerWorkload final : public Workload {
 };
 
 }  // namespace
+
+Layer reference_layer(const Checkpoint& checkpoint) {
+  static const Checkpoint* loaded = nullptr;
+  static std::optional<Layer> layer;
+  if (loaded != &checkpoint) {
+    Context reference({DeviceKind::kReference});
+    layer = Layer::load(reference, checkpoint, 0, {.dtype = DType::kF32});
+    loaded = &checkpoint;
+  }
+  return *layer;
+}
 
 std::int64_t count_weights(const Checkpoint& checkpoint) {
   std::int64_t count = 0;

@@ -12,7 +12,9 @@ namespace {
 constexpr std::int64_t kMebibyte = 1 << 20;
 constexpr std::int64_t kLeastRotation = 200 * kMebibyte;  // four times an H100's L2
 constexpr std::int64_t kMostRotation = 1536 * kMebibyte;
-constexpr Machine kH100{.bytes_per_us = 3e6, .flops_per_us = 8e8, .rotation_bytes = kLeastRotation};
+constexpr Machine kH100{
+    .bytes_per_us = 3e6, .flops_per_us = 8e8, .rotation_bytes = kLeastRotation, .budget_us = 4e4};
+constexpr double kCpuBudgetUs = 1e6;
 
 struct alignas(64) CacheLine {
   std::uint64_t word;
@@ -70,7 +72,7 @@ Machine measure_machine(Context& context, int threads) {
   if (threads == 0) threads = omp_get_max_threads();
   const std::int64_t rotation =
       std::clamp(3 * last_level_cache_bytes(), kLeastRotation, kMostRotation);
-  return {read_bandwidth(context, rotation, threads), INFINITY, rotation, threads};
+  return {read_bandwidth(context, rotation, threads), INFINITY, rotation, threads, kCpuBudgetUs};
 }
 
 }  // namespace attnkit::cli

@@ -13,7 +13,8 @@ struct Machine {
   double flops_per_us = 0;  // infinite where unknown
   /// Decode cases rotate through at least this much, so that no cache serves them.
   std::int64_t rotation_bytes = 0;
-  int threads = 0;  // on the CPU
+  int threads = 0;       // on the CPU
+  double budget_us = 0;  // to spend on each time
 
   double floor_us(const Work& work) const;
 };

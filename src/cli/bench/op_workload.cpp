@@ -1,7 +1,6 @@
 // The delta rule or the mixer. Heads and sequences do not interact, so the reference can follow one
 // head of one sequence from end to end.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -14,8 +13,6 @@
 namespace attnkit::cli {
 namespace {
 
-constexpr double kFastDecay = 2.5;
-constexpr double kSlowDecay = 0.001;
 constexpr std::int64_t kMostSampledRows = 256;
 
 struct Operands {
@@ -75,18 +72,77 @@ struct Sample {
   }
 };
 
-class OpWorkload final : public Workload {
+// What the host keeps of a case, which is enough to check a sample.
+class Activations {
  public:
-  OpWorkload(Context& context, const BenchCase& c, std::int64_t copies)
-      : context_(context),
-        case_(c),
-        batches_(context, c, copies),
+  explicit Activations(const BenchCase& c)
+      : case_(c),
         q_(DType::kBF16, {c.tokens(), c.sizes.key_heads, c.sizes.key_dim}, 1, 1),
         k_(DType::kBF16, {c.tokens(), c.sizes.key_heads, c.sizes.key_dim}, 1, 2),
         v_(DType::kBF16, value_shape(), 1, 3),
         gate_(DType::kBF16, value_shape(), 1, 4),
         decay_(DType::kBF16, with_decay_axes({c.tokens()}), 0.5, 5),
-        beta_(DType::kBF16, {c.tokens(), c.sizes.value_heads}, 1, 6) {
+        beta_(DType::kBF16, {c.tokens(), c.sizes.value_heads}, 1, 6) {}
+
+  double error_of(const Sample& sample) const {
+    Context reference({DeviceKind::kReference});
+    const auto draw = [&](const Noise& noise, std::int64_t head) {
+      return noise.head(sample.first_token, sample.length, head);
+    };
+    Operands operands = sample.before;
+    operands.q = draw(q_, key_head_of(sample.head));
+    operands.k = draw(k_, key_head_of(sample.head));
+    operands.v = draw(v_, sample.head);
+    operands.decay = draw(decay_, sample.head);
+    operands.beta = draw(beta_, sample.head);
+    if (case_.scope == Scope::kMixer) operands.gate = draw(gate_, sample.head);
+    operands.output = allocate_on_host(DType::kF64, operands.v.tensor().shape());
+
+    BenchCase alone = case_;
+    alone.lengths = {static_cast<int>(sample.length)};
+    if (std::exchange(alone.deferred, false)) alone.phase = Phase::kPrefill;
+    const Batches batches(reference, alone, 1);
+    const ops::DeltaMixerArgs args = operands.args(alone);
+    reserve_for(reference, alone.scope, batches.at(0), args);
+    for (int step = 0; step < sampled_calls(); ++step) {
+      call(reference, alone.scope, batches.at(0), args);
+    }
+
+    const Buffer expected = allocate_on_host(DType::kF64, sample.output.tensor().shape());
+    for (std::int64_t i = 0; i < sample.rows(); ++i) {
+      convert(expected.tensor().select(0, i),
+              args.rule.output.select(0, sample.row(i)).select(0, 0));
+    }
+    return worse_error(relative_error(sample.output.tensor(), expected.tensor()),
+                       relative_error(sample.state.tensor(), args.rule.state));
+  }
+
+ protected:
+  // On a ring, enough to pass a fold.
+  int sampled_calls() const { return case_.deferred ? case_.period() + 2 : 1; }
+
+  Dims value_shape() const {
+    return {case_.tokens(), case_.sizes.value_heads, case_.sizes.value_dim};
+  }
+
+  Dims with_decay_axes(Dims shape) const {
+    shape.push_back(case_.sizes.value_heads);
+    if (case_.is_kda) shape.push_back(case_.sizes.key_dim);
+    return shape;
+  }
+
+  std::int64_t key_head_of(std::int64_t head) const {
+    return head / (case_.sizes.value_heads / case_.sizes.key_heads);
+  }
+
+  BenchCase case_;
+  Noise q_, k_, v_, gate_, decay_, beta_;
+};
+
+class OpWorkload final : public Workload, private Activations {
+ public:
+  OpWorkload(Context& context, const BenchCase& c, std::int64_t copies)
+      : Activations(c), context_(context), batches_(context, c, copies) {
     const DeltaSizes& s = c.sizes;
     const std::int64_t slots = batches_.slots();
     const std::int64_t channels = s.channels();
@@ -125,7 +181,7 @@ class OpWorkload final : public Workload {
     std::vector<double> values(dt_bias.numel());
     for (std::size_t i = 0; i < values.size(); ++i) {
       const bool fast = name == "mixed" ? i % 2 == 0 : name == "fast";
-      values[i] = std::log(std::expm1(fast ? kFastDecay : kSlowDecay));  // softplus, inverted
+      values[i] = bias_for_decay(fast ? kFastDecay : kSlowDecay);
     }
     context_.copy(dt_bias, Tensor(values.data(), DType::kF64, dt_bias.shape()));
   }
@@ -151,29 +207,12 @@ class OpWorkload final : public Workload {
     std::vector<Check> checks;
     for (Sample& sample : samples) {
       finish_sample(sample);
-      checks.emplace_back([this, sample] { return error_of(sample); });
+      checks.emplace_back([kept = Activations(*this), sample] { return kept.error_of(sample); });
     }
     return checks;
   }
 
  private:
-  // On a ring, enough to pass a fold.
-  int sampled_calls() const { return case_.deferred ? case_.period() + 2 : 1; }
-
-  Dims value_shape() const {
-    return {case_.tokens(), case_.sizes.value_heads, case_.sizes.value_dim};
-  }
-
-  Dims with_decay_axes(Dims shape) const {
-    shape.push_back(case_.sizes.value_heads);
-    if (case_.is_kda) shape.push_back(case_.sizes.key_dim);
-    return shape;
-  }
-
-  std::int64_t key_head_of(std::int64_t head) const {
-    return head / (case_.sizes.value_heads / case_.sizes.key_heads);
-  }
-
   // The convolution channels that feed one value head, out of `axis` of a tensor on the device.
   Buffer fetch_channels(const Tensor& tensor, int axis, std::int64_t head) {
     const DeltaSizes& s = case_.sizes;
@@ -229,43 +268,8 @@ class OpWorkload final : public Workload {
     }
   }
 
-  double error_of(const Sample& sample) const {
-    Context reference({DeviceKind::kReference});
-    const auto draw = [&](const Noise& noise, std::int64_t head) {
-      return noise.head(sample.first_token, sample.length, head);
-    };
-    Operands operands = sample.before;
-    operands.q = draw(q_, key_head_of(sample.head));
-    operands.k = draw(k_, key_head_of(sample.head));
-    operands.v = draw(v_, sample.head);
-    operands.decay = draw(decay_, sample.head);
-    operands.beta = draw(beta_, sample.head);
-    if (case_.scope == Scope::kMixer) operands.gate = draw(gate_, sample.head);
-    operands.output = allocate_on_host(DType::kF64, operands.v.tensor().shape());
-
-    BenchCase alone = case_;
-    alone.lengths = {static_cast<int>(sample.length)};
-    if (std::exchange(alone.deferred, false)) alone.phase = Phase::kPrefill;
-    const Batches batches(reference, alone, 1);
-    const ops::DeltaMixerArgs args = operands.args(alone);
-    reserve_for(reference, alone.scope, batches.at(0), args);
-    for (int step = 0; step < sampled_calls(); ++step) {
-      call(reference, alone.scope, batches.at(0), args);
-    }
-
-    const Buffer expected = allocate_on_host(DType::kF64, sample.output.tensor().shape());
-    for (std::int64_t i = 0; i < sample.rows(); ++i) {
-      convert(expected.tensor().select(0, i),
-              args.rule.output.select(0, sample.row(i)).select(0, 0));
-    }
-    return worse_error(relative_error(sample.output.tensor(), expected.tensor()),
-                       relative_error(sample.state.tensor(), args.rule.state));
-  }
-
   Context& context_;
-  BenchCase case_;
   Batches batches_;
-  Noise q_, k_, v_, gate_, decay_, beta_;
   Operands operands_;
   Buffer ring_;
   ops::DeltaMixerArgs args_;

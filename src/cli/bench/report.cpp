@@ -16,6 +16,7 @@ using Json = nlohmann::ordered_json;
 // In the order of the enumerations.
 constexpr std::array kScopeNames = {"core", "mixer", "layer"};
 constexpr std::array kPhaseNames = {"prefill", "decode", "verify"};
+constexpr std::array kCliffNames = {"jump", "inversion", "far"};
 
 std::string fixed(double value) {
   return concat(std::fixed, std::setprecision(value < 10 ? 2 : value < 1000 ? 1 : 0), value);
@@ -93,42 +94,88 @@ Json case_json(const BenchResult& result) {
           {"work", work_json(c)}};
 }
 
-}  // namespace
+std::string joined(const std::vector<std::string>& kernels) {
+  std::string text;
+  for (const std::string& kernel : kernels) text += (text.empty() ? "" : " ") + kernel;
+  return text;
+}
 
-std::string table_header(const std::string& hardware, const Machine& machine) {
+std::string describe(const SweepPoint& point) {
+  return concat(fixed(point.median_us), " (", fixed(point.floor_us), ") at ", point.size);
+}
+
+Json run_json(Device device, const std::string& hardware, const Machine& machine) {
+  return {{"device", to_string(device)},
+          {"hardware", hardware},
+          {"threads", machine.threads},
+          {"floor_gb_per_s", machine.bytes_per_us / 1e3},
+          {"rotation_bytes", machine.rotation_bytes},
+          {"budget_us", machine.budget_us}};
+}
+
+std::string preamble(const std::string& hardware, const Machine& machine) {
   const std::string bandwidth = fixed(machine.bytes_per_us / 1e3);
   const std::string floors =
       std::isfinite(machine.flops_per_us)
           ? concat("an H100's ", bandwidth, " GB/s and ", machine.flops_per_us / 1e6, " TFLOP/s")
           : concat(bandwidth, " GB/s, as these threads read memory just now");
-  return concat(
-      hardware, "\nFloors are at ", floors, ". Times are medians in microseconds.\n\n",
-      line("case", {"time", "floor", "GB/s", "error"}, "fast/slow/mixed gates", "kernels"));
+  return concat(hardware, "\nFloors are at ", floors, ". Times are medians in microseconds.\n");
+}
+
+}  // namespace
+
+std::string table_header(const std::string& hardware, const Machine& machine) {
+  return preamble(hardware, machine) + "\n" +
+         line("case", {"time", "floor", "GB/s", "error"}, "fast/slow/mixed gates", "kernels");
 }
 
 std::string table_row(const BenchResult& result) {
   std::string gates;
   for (const GateTime& time : result.times)
     gates += (gates.empty() ? "" : "/") + fixed(time.median_us);
-  std::string kernels;
-  for (const std::string& kernel : result.kernels) kernels += (kernels.empty() ? "" : " ") + kernel;
   return line(result.bench_case.name,
               {fixed(result.median_us), fixed(result.floor_us), fixed(result.gigabytes_per_second),
                concat(std::scientific, std::setprecision(1), result.error)},
-              result.times.size() > 1 ? gates : "", kernels);
+              result.times.size() > 1 ? gates : "", joined(result.kernels));
 }
 
 std::string to_json(Device device, const std::string& hardware, const Machine& machine,
                     const std::vector<BenchResult>& results) {
   Json cases = Json::array();
   for (const BenchResult& result : results) cases.push_back(case_json(result));
-  const Json report = {{"device", to_string(device)},
-                       {"hardware", hardware},
-                       {"threads", machine.threads},
-                       {"floor_gb_per_s", machine.bytes_per_us / 1e3},
-                       {"rotation_bytes", machine.rotation_bytes},
-                       {"cases", cases}};
+  Json report = run_json(device, hardware, machine);
+  report["cases"] = cases;
   return report.dump(1) + "\n";
+}
+
+std::string sweep_header(const std::string& hardware, const Machine& machine) {
+  return preamble(hardware, machine) + "A point reads: time (floor) at size.\n\n";
+}
+
+std::string sweep_rows(const SweepSeries& series) {
+  std::string text = concat(series.name, ": ", describe(series.points.front()), " to ",
+                            describe(series.points.back()), "\n");
+  for (const auto& [kind, first, second, factor] : find_cliffs(series.points)) {
+    text += concat("  ", kCliffNames.at(static_cast<std::size_t>(kind)), " ", fixed(factor),
+                   "x: ", describe(first), " to ", describe(second), "; ", joined(first.kernels),
+                   first.kernels == second.kernels ? "" : " to " + joined(second.kernels), "\n");
+  }
+  return text;
+}
+
+std::string to_json(Device device, const std::string& hardware, const Machine& machine,
+                    const std::vector<SweepSeries>& results) {
+  Json report = run_json(device, hardware, machine);
+  for (const SweepSeries& series : results) {
+    Json& points = report["series"][series.name];
+    for (const SweepPoint& point : series.points) {
+      points.push_back({{"size", point.size},
+                        {"median_us", point.median_us},
+                        {"floor_us", point.floor_us},
+                        {"kernels", point.kernels}});
+    }
+  }
+  return report.dump() + "\n";
 }
 
 }  // namespace attnkit::cli

@@ -27,10 +27,9 @@ struct Sample {
 };
 
 // The two ends run as two sequences on the same pages.
-double error_of(const Sample& sample) {
+double error_of(const Layer& layer, const Sample& sample) {
   const BenchCase& c = sample.first_sequence;
   Context context({DeviceKind::kReference});
-  const Layer layer = Layer::load(context, deepseek(), 0, {.dtype = DType::kF32});
   const Batches batches(context, c, 1);
   const Tensor table = batches.at(0).kv_pages.pages;
   const auto rows = static_cast<int>(sample.input.tensor().size(0));
@@ -86,7 +85,7 @@ class SparseLayerWorkload final : public Workload {
     const Tensor pages = cache_.pool(kLatentPool).slice(0, 0, case_.pages_per_sequence());
     const Sample sample{first, ends_of(input_, DType::kF32), ends_of(lists_, DType::kI32),
                         ends_of(output_, DType::kF32), fetch(context_, pages, DType::kF32)};
-    return {[sample] { return error_of(sample); }};
+    return {[layer = reference_layer(deepseek()), sample] { return error_of(layer, sample); }};
   }
 
  private:

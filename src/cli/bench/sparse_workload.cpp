@@ -13,19 +13,12 @@
 namespace attnkit::cli {
 namespace {
 
-constexpr std::size_t kSelectWorkspace = std::size_t{256} << 20;
-
 // `count` copies of a tensor on the CPU, one after another along its first axis.
 Buffer upload_copies(Context& context, const Tensor& original, std::int64_t count) {
   Dims shape = original.shape();
   shape[0] *= count;
   Buffer buffer = context.allocate(original.dtype(), shape);
-  const Tensor& all = buffer.tensor();
-  context.copy(all.slice(0, 0, original.size(0)), original);
-  for (std::int64_t done = original.size(0); done < shape[0]; done *= 2) {
-    const std::int64_t length = std::min(done, shape[0] - done);
-    context.copy(all.slice(0, done, length), all.slice(0, 0, length));
-  }
+  fill_with_copies(context, buffer.tensor(), original);
   return buffer;
 }
 
@@ -109,12 +102,11 @@ class SelectWorkload final : public SparseWorkload {
  private:
   // The error is the share of the reference's positions that the list lacks.
   Check sample(std::int64_t row) override {
-    return [this, row, q = row_of(q_, row, DType::kF8E4M3),
+    return [c = case_, cache = original_, row, q = row_of(q_, row, DType::kF8E4M3),
             weights = row_of(weights_, row, DType::kF32), list = row_of(lists_, row, DType::kI32)] {
-      LoneRow lone(case_, row);
+      LoneRow lone(c, row);
       const Buffer expected = allocate_on_host(DType::kI32, list.tensor().shape());
-      const ops::SelectArgs args{
-          {q.tensor(), weights.tensor()}, original_.tensor(), expected.tensor()};
+      const ops::SelectArgs args{{q.tensor(), weights.tensor()}, cache.tensor(), expected.tensor()};
       lone.reference.reserve_workspace(ops::workspace_bytes(lone.reference, lone.batch, args));
       ops::select(lone.reference, lone.batch, args);
       const auto* wanted = static_cast<const std::int32_t*>(expected.tensor().data());
@@ -185,11 +177,12 @@ class SparseAttentionWorkload final : public SparseWorkload {
   }
 
   Check sample(std::int64_t row) override {
-    return [this, q = row_of(q_, row, DType::kF32), actual = row_of(output_, row, DType::kF32),
+    return [c = case_, cache = original_, q = row_of(q_, row, DType::kF32),
+            actual = row_of(output_, row, DType::kF32),
             list = fetch(context_, lists_.tensor().select(0, 0).slice(0, row, 1), DType::kI32)] {
-      LoneRow lone(case_, case_.tokens() - 1);  // lists reach the whole context
+      LoneRow lone(c, c.tokens() - 1);  // lists reach the whole context
       const Buffer expected = allocate_on_host(DType::kF32, actual.tensor().shape());
-      const auto args = args_for(q, original_, list.tensor(), expected);
+      const auto args = args_for(q, cache, list.tensor(), expected);
       lone.reference.reserve_workspace(ops::workspace_bytes(lone.reference, lone.batch, args));
       ops::sparse_attention(lone.reference, lone.batch, args);
       return relative_error(actual.tensor(), expected.tensor());

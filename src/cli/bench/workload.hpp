@@ -8,6 +8,7 @@
 
 #include "attnkit/checkpoint.hpp"
 #include "attnkit/context.hpp"
+#include "attnkit/layer.hpp"
 #include "cli/bench/cases.hpp"
 
 namespace attnkit::cli {
@@ -28,7 +29,8 @@ class Workload {
   virtual std::int64_t copies() const = 0;
   virtual Work work() const = 0;
   virtual void launch(std::int64_t copy) = 0;
-  /// Launches copy 0. The checks no longer need the device, and may run on any thread.
+  /// Launches copy 0. The checks need neither the device nor the workload, and may run on any
+  /// thread.
   virtual std::vector<Check> launch_and_sample() = 0;
 };
 
@@ -46,6 +48,8 @@ std::unique_ptr<Workload> make_sparse_layer_workload(Context& context, const Ben
 std::unique_ptr<Workload> make_static_workload(Context& context, const BenchCase& bench_case,
                                                std::int64_t rotation_bytes);
 
+/// The layer on the reference. It keeps the latest, which cases in a row share.
+Layer reference_layer(const Checkpoint& checkpoint);
 std::int64_t count_weights(const Checkpoint& checkpoint);
 /// How many copies of a layer and its state a case rotates through.
 std::int64_t layer_copies(const BenchCase& bench_case, const Checkpoint& checkpoint,
