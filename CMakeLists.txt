@@ -5,6 +5,7 @@ include(CheckLanguage)
 include(cmake/Dependencies.cmake)
 
 set(ATTNKIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO")
+set(ATTNKIT_MPI AUTO CACHE STRING "Build the MPI communicator: ON, OFF or AUTO")
 option(ATTNKIT_CLI "Build the attnkit command" ON)
 option(ATTNKIT_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(ATTNKIT_PYTHON "Build the Python binding" OFF)
@@ -35,6 +36,7 @@ add_library(attnkit SHARED
   src/core/devices.cpp
   src/core/elements.cpp
   src/core/openmp.cpp
+  src/core/parallel_backend.cpp
   src/core/rope.cpp
   src/core/tensor.cpp
   src/ops/attention_ops.cpp
@@ -62,6 +64,7 @@ set_source_files_properties(src/core/devices.cpp PROPERTIES
 add_subdirectory(src/reference)
 add_subdirectory(src/cpu)
 add_subdirectory(src/io)
+add_subdirectory(src/parallel)
 add_subdirectory(src/layers)
 add_subdirectory(src/runtime)
 

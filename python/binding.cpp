@@ -16,7 +16,9 @@
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
+#include "ops/arrays.hpp"
 #include "ops/binding.hpp"
+#include "parallel_binding.hpp"
 #include "static_binding.hpp"
 
 namespace attnkit {
@@ -89,12 +91,19 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("address",
                    [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.data()); })
       .def_prop_ro("dtype", [](const Tensor& self) { return to_string(self.dtype()); })
+      .def_prop_ro("element_bytes", [](const Tensor& self) { return size_of(self.dtype()); })
       .def_prop_ro(
           "strides",
           [](const Tensor& self) { return Sizes(self.strides().begin(), self.strides().end()); })
       .def_prop_ro("shape", [](const Tensor& self) {
         return Sizes(self.shape().begin(), self.shape().end());
       });
+
+  // A contiguous NumPy array. The caller keeps it alive.
+  module.def("host_view", [](nb::handle array) {
+    const Tensor view = python::view_array("the array", array).tensor;
+    return Tensor(view.data(), view.dtype(), view.shape());
+  });
 
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("tensor", &Buffer::tensor);
 }
@@ -124,11 +133,13 @@ void bind_context(nb::module_& module) {
 void bind_layer(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def_static("load",
-                  [](Context& context, const nb::bytes& folder, int index, std::string_view dtype) {
+                  [](Context& context, const nb::bytes& folder, int index, std::string_view dtype,
+                     const Ranks& ranks, bool partial_output) {
                     const std::string path(folder.c_str(), folder.size());
                     const nb::gil_scoped_release released;
-                    return Layer::load(context, Checkpoint::open(path), index,
-                                       {.dtype = parse_dtype(dtype)});
+                    return Layer::load(
+                        context, Checkpoint::open(path), index,
+                        {.dtype = parse_dtype(dtype), .partial_output = partial_output}, ranks);
                   })
       .def_prop_ro("kind", [](const Layer& self) { return self.info().kind; })
       .def_prop_ro("hidden_size", [](const Layer& self) { return self.info().hidden_size; })
@@ -207,6 +218,7 @@ void bind_pool(nb::module_& module) {
             self.forward(context, lengths, input, output, selection, to_saves(saves));
           },
           WithoutGil())
+      .def("forward_pieces", &SequencePool::forward_pieces, WithoutGil())
       .def(
           "verify",
           [](SequencePool& self, Context& context, const Sizes& lengths, const Sizes& parents,
@@ -223,6 +235,7 @@ void bind_pool(nb::module_& module) {
       .def("plan",
            [](const SequencePool& self, const Sizes& lengths, bool for_graph,
               const Triples& saves) { return self.plan(lengths, for_graph, to_saves(saves)); })
+      .def("plan_pieces", &SequencePool::plan_pieces)
       .def("plan_drafts", [](const SequencePool& self, const Sizes& lengths,
                              const Sizes& parents) { return self.plan_drafts(lengths, parents); })
       .def("commit", nb::overload_cast<const Plan&>(&SequencePool::commit))
@@ -247,6 +260,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_errors(module);
   attnkit::bind_tensors(module);
   attnkit::bind_context(module);
+  attnkit::bind_parallel(module);
   attnkit::bind_layer(module);
   attnkit::bind_pool(module);
   attnkit::bind_static(module);

@@ -109,7 +109,7 @@ install_package() {
 
 # Builds the library with its tests, and installs the Python package in .venv.
 build_everything() {
-  need_build_tools libgtest-dev libgmock-dev
+  need_build_tools libgtest-dev libgmock-dev libopenmpi-dev openmpi-bin
   need_python_groups build test "$@"
   build -DATTNKIT_TESTS=ON
   install_package

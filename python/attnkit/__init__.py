@@ -4,12 +4,12 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from attnkit import _core, ops
+from attnkit import _core, ops, parallel
 from attnkit._cache import Cache
 from attnkit._devices import devices
 from attnkit._layer import Layer, load_layer
 
-__all__ = ["Cache", "Layer", "__version__", "devices", "load_layer", "ops"]
+__all__ = ["Cache", "Layer", "__version__", "devices", "load_layer", "ops", "parallel"]
 __version__: str = _core.version()
 
 if TYPE_CHECKING:

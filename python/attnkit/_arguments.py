@@ -1,7 +1,8 @@
 """Checks of what callers pass. Every refusal is a ValueError that names the argument."""
 
+import functools
 import operator
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -67,6 +68,11 @@ def float_name(name: str, dtype: Any) -> str:
     return text
 
 
+@functools.cache  # NumPy takes microseconds to name a type
+def check_type_of_x(dtype: Hashable) -> None:
+    float_name("the dtype of x", dtype)
+
+
 def lengths_of(
     lengths: Iterable[SupportsIndex] | None, sequences: int, rows: int
 ) -> tuple[int, ...]:
@@ -85,7 +91,7 @@ def _integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
     if hasattr(values, "tolist"):
         values = values.tolist()
     try:
-        if isinstance(values, Mapping | Set):
+        if type(values) is not list and isinstance(values, Mapping | Set):
             raise TypeError("not in the order of the sequences")
         return tuple(map(operator.index, values))
     except TypeError:

@@ -18,7 +18,8 @@ from attnkit._arguments import (
     length_list,
     positive,
 )
-from attnkit._devices import context_on, host_view
+from attnkit._devices import context_on, gpu_index
+from attnkit._request import Request
 
 _INT32_BYTES = 4
 _MOST_DRAFT_TOKENS = 63
@@ -70,6 +71,9 @@ class Cache:
                 f"not a {layer.kind} layer"
             )
         self._layer = layer
+        # Every call reads these, and the layer would spell them anew each time.
+        self._device, self._dtype, self._paged = layer.device, layer.dtype, layer.paged
+        self._gpu, self._hidden_size = gpu_index(self._device), layer.hidden_size
         self._batch_invariant = batch_invariant
         draft_tokens = integer("draft_tokens", draft_tokens, 0, _MOST_DRAFT_TOKENS)
         context = self._context()
@@ -93,7 +97,7 @@ class Cache:
         self._captured_lengths: set[tuple[int, ...]] = set()
         self._lasting_tables: dict[tuple[int, ...], DeviceTable] = {}
         self._graph_entries = 0
-        if layer.device.startswith("cuda"):
+        if self._gpu is not None:
             self._place_decode_table(context)
 
     @property
@@ -160,12 +164,11 @@ class Cache:
         It counts the tokens and gives them pages, so each replay of a paged layer needs it.
         """
         new = length_list(lengths, self._sequences)
-        device = self._layer.device
-        if not device.startswith("cuda"):
-            raise ValueError(f"advance is for CUDA graphs, but the layer is on {device}")
+        if self._gpu is None:
+            raise ValueError(f"advance is for CUDA graphs, but the layer is on {self._device}")
         with self._lock:
             plan = self._pool.plan(new, True, ())
-            table = self._graph_table(plan) if self._layer.paged else None
+            table = self._graph_table(plan) if self._paged else None
             if new not in self._captured_lengths:
                 raise ValueError(f"no CUDA graph has captured lengths={list(new)} on this cache")
             if table is not None:
@@ -191,7 +194,7 @@ class Cache:
                     continue
                 held = self._pool.read(context, name, index)
                 state[name] = np.empty(held.tensor.shape, np.float32)
-                context.copy(host_view(state[name]), held.tensor)
+                context.copy(_core.host_view(state[name]), held.tensor)
         if "conv_q" in state:
             state["conv"] = np.concatenate([state.pop(f"conv_{part}") for part in "qkv"], axis=1)
         if "kv" in state:
@@ -200,7 +203,7 @@ class Cache:
         if "latent" in state:
             state = {name: rows[:, 0] for name, rows in state.items()}
             state["latent"] *= self._scales[0]
-        if self._layer.paged and "conv" in state:
+        if self._paged and "conv" in state:
             state["conv"] = self._joined_history(state["conv"])
         return state
 
@@ -211,7 +214,7 @@ class Cache:
         raise TypeError("a Cache cannot be copied or pickled")
 
     def _context(self) -> _core.Context:
-        return context_on(self._layer.device, self._batch_invariant)
+        return context_on(self._device, self._batch_invariant)
 
     def _index(self, sequence: int) -> int:
         return integer("sequence", sequence, 0, self._sequences - 1)
@@ -222,8 +225,10 @@ class Cache:
         joined = np.concatenate(np.split(rows, 2, axis=2), axis=1).reshape(positions, heads * width)
         return np.pad(joined, ((self._layer.conv_width - 1 - positions, 0), (0, 0)))
 
-    def _workspace_bytes(self, context: _core.Context, tokens: int) -> int:
+    def _workspace_bytes(self, context: _core.Context, request: Request, tokens: int) -> int:
         """Remembers the latest answer, because asking takes longer than a decode step on a GPU."""
+        if request.pieces is not None:
+            return request.pieces.workspace_bytes(context, self._layer, self._tokens)
         question = (context, tokens)
         if self._recent_workspace[0] != question:
             self._recent_workspace = (question, self._pool.workspace_bytes(*question))
@@ -234,11 +239,11 @@ class Cache:
         lengths = (1,) * self._sequences
         plan = self._pool.plan(lengths, True, ())
         # Longer steps of a layer with a window span more pages.
-        self._graph_entries = plan.table.shape[0] * (2 if self._layer.paged else 1)
+        self._graph_entries = plan.table.shape[0] * (2 if self._paged else 1)
         memory = context.allocate_bytes(self._graph_entries * _INT32_BYTES)
         table = self._lasting_tables[lengths] = DeviceTable(lengths, memory.tensor.address, memory)
         # A paged layer's stays zero, which is an empty batch, until `advance` writes it.
-        if not self._layer.paged:
+        if not self._paged:
             self._write_table(context, table, plan)
 
     def _graph_table(self, plan: _core.Plan) -> DeviceTable:
@@ -251,5 +256,5 @@ class Cache:
         return self._lasting_tables[(1,) * self._sequences]
 
     def _write_table(self, context: _core.Context, table: DeviceTable, plan: _core.Plan) -> None:
-        target = _core.Tensor(table.address, "int32", plan.table.shape, self._layer.device)
+        target = _core.Tensor(table.address, "int32", plan.table.shape, self._device)
         context.copy(target, plan.table)

@@ -15,9 +15,13 @@ class Tensor:
     @property
     def dtype(self) -> str: ...
     @property
+    def element_bytes(self) -> int: ...
+    @property
     def shape(self) -> list[int]: ...
     @property
     def strides(self) -> list[int]: ...
+
+def host_view(array: object, /) -> Tensor: ...
 
 class Buffer:
     @property
@@ -30,9 +34,56 @@ class Context:
     def allocate_bytes(self, size: int, /) -> Buffer: ...
     def copy(self, to: Tensor, source: Tensor, /) -> None: ...
 
+class Communicator:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+_Move = Callable[[Tensor, Tensor], None]
+
+def thread_communicators(ranks: int, seconds: float, /) -> list[Communicator]: ...
+def mpi_communicator(group: int, seconds: float, /) -> Communicator: ...
+def host_callbacks(rank: int, size: int, gather: _Move, exchange: _Move, /) -> Communicator: ...
+def device_callbacks(
+    rank: int, size: int, add: Callable[[Tensor], None], gather: _Move, exchange: _Move, /
+) -> Communicator: ...
+
+class Ranks:
+    def __init__(
+        self,
+        tensor: Communicator | None,
+        prefill: Communicator | None,
+        decode: Communicator | None,
+        interleave: int,
+        /,
+    ) -> None: ...
+    def abort(self, reason: str, /) -> None: ...
+
+class Pieces:
+    def __init__(
+        self,
+        context: Context,
+        layer: Layer,
+        lengths: Sequence[int],
+        cuts: Mapping[int, Sequence[int]],
+        /,
+    ) -> None: ...
+    @property
+    def rows(self) -> bytes: ...
+    def workspace_bytes(self, context: Context, layer: Layer, max_context: int, /) -> int: ...
+
 class Layer:
     @staticmethod
-    def load(context: Context, folder: bytes, index: int, dtype: str, /) -> Layer: ...
+    def load(
+        context: Context,
+        folder: bytes,
+        index: int,
+        dtype: str,
+        ranks: Ranks,
+        partial_output: bool,
+        /,
+    ) -> Layer: ...
     @property
     def kind(self) -> str: ...
     @property
@@ -101,6 +152,9 @@ class Pool:
         saves: Sequence[tuple[int, int, int]],
         /,
     ) -> None: ...
+    def forward_pieces(
+        self, context: Context, pieces: Pieces, x: Tensor, y: Tensor, selection: Selection, /
+    ) -> None: ...
     def verify(
         self,
         context: Context,
@@ -115,6 +169,7 @@ class Pool:
     def plan(
         self, lengths: Sequence[int], for_graph: bool, saves: Sequence[tuple[int, int, int]], /
     ) -> Plan: ...
+    def plan_pieces(self, pieces: Pieces, /) -> Plan: ...
     def plan_drafts(self, lengths: Sequence[int], parents: Sequence[int], /) -> Plan: ...
     def commit(self, plan: Plan, /) -> None: ...
     def run(

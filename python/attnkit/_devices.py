@@ -1,10 +1,9 @@
 """Devices, and each thread's context on them. torch is only consulted if the caller imported it."""
 
+import functools
 import sys
 import threading
 from typing import Any
-
-from numpy.typing import NDArray
 
 from attnkit import _core
 
@@ -17,11 +16,6 @@ class _Contexts(threading.local):
 
 
 _contexts = _Contexts()
-
-
-def host_view(array: NDArray[Any]) -> _core.Tensor:
-    """A contiguous array as the library sees it. The caller keeps the array alive."""
-    return _core.Tensor(array.ctypes.data, array.dtype.name, array.shape, "cpu")
 
 
 def devices() -> list[str]:
@@ -45,11 +39,16 @@ def device_name(device: object) -> str:
     return f"cuda:{torch.cuda.current_device() if torch else 0}"
 
 
+@functools.cache
+def gpu_index(device: str) -> int | None:
+    return int(device.removeprefix("cuda:")) if device.startswith("cuda:") else None
+
+
 def current_stream(device: str) -> int:
     """The handle of torch's current stream on `device`, or else of the default stream."""
-    if device.startswith("cuda:") and (torch := _torch_using_cuda()):
+    if (index := gpu_index(device)) is not None and (torch := _torch_using_cuda()):
         # What Triton calls too: the public way builds a Stream, which takes as long as a launch.
-        return int(torch._C._cuda_getCurrentRawStream(int(device.removeprefix("cuda:"))))
+        return int(torch._C._cuda_getCurrentRawStream(index))
     return 0
 
 

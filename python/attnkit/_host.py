@@ -2,14 +2,13 @@
 
 import threading
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnkit import _core
 from attnkit._cache import Cache
-from attnkit._devices import host_view
 from attnkit._request import Request
 from attnkit._selection import Selection
 
@@ -19,49 +18,63 @@ _ELEMENT_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "f64": 8}
 _MOST_BYTES_KEPT = 256 << 20
 
 
+class _Memory(NamedTuple):
+    buffer: _core.Buffer
+    address: int
+    size: int
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self._kept: dict[str, _core.Buffer] = {}
+        self._kept: dict[str, _Memory] = {}
 
-    def take(self, context: _core.Context, device: str, size: int) -> _core.Buffer:
-        buffer = self._kept.get(device)
-        if buffer is None or buffer.tensor.shape[0] < size:
+    def take(self, context: _core.Context, device: str, size: int) -> _Memory:
+        memory = self._kept.get(device)
+        if memory is None or memory.size < size:
             buffer = context.allocate_bytes(size)
+            memory = _Memory(buffer, buffer.tensor.address, size)
             if size <= _MOST_BYTES_KEPT:
-                self._kept[device] = buffer
-        return buffer
+                self._kept[device] = memory
+        return memory
 
 
 _scratch = _Scratch()
 
 
 def forward(
+    cache: Cache,
+    request: Request,
+    x: _core.Tensor,
+    y: _core.Tensor,
+    rows: int,
+    selection: Selection,
+) -> None:
+    if cache._gpu is not None or x.dtype != cache._dtype:
+        _forward_on_copies(cache, request, x, y, selection)
+        return
+    context, device = cache._context(), cache._device
+    size = cache._workspace_bytes(context, request, rows)
+    workspace = _scratch.take(context, device, size)
+    context.use_workspace(workspace.address, size)
+    request.run(cache._pool, context, x, y, selection.native(selection.address, device))
+
+
+def _forward_on_copies(
     cache: Cache, request: Request, x: _core.Tensor, y: _core.Tensor, selection: Selection
 ) -> None:
-    """Goes through copies of `x` and `y` if their type or place is not the layer's."""
-    layer = cache._layer
-    device, dtype, shape = layer.device, layer.dtype, x.shape
-    context = cache._context()
-    staged = x.dtype != dtype or device.startswith("cuda")
-    staged_bytes = shape[0] * shape[1] * _ELEMENT_BYTES[dtype] if staged else 0
-    workspace_bytes = cache._workspace_bytes(context, shape[0])
-
-    stages_lists = selection.lists is not None and device.startswith("cuda")
-    sizes = (
-        workspace_bytes,
-        staged_bytes,
-        staged_bytes,
-        selection.lists.nbytes if stages_lists else 0,
-    )
+    """For rows whose type or place is not the layer's."""
+    context, device, dtype, shape = cache._context(), cache._device, cache._dtype, x.shape
+    staged_bytes = shape[0] * shape[1] * _ELEMENT_BYTES[dtype]
+    workspace_bytes = cache._workspace_bytes(context, request, shape[0])
+    stages_lists = selection.lists is not None and cache._gpu is not None
+    lists_bytes = selection.lists.nbytes if stages_lists else 0
+    sizes = (workspace_bytes, staged_bytes, staged_bytes, lists_bytes)
     aligned = [size + -size % _ALIGNMENT for size in sizes]
     scratch = _scratch.take(context, device, sum(aligned))
-    workspace_at, x_at, y_at, lists_at, _ = accumulate(aligned, initial=scratch.tensor.address)
+    workspace_at, x_at, y_at, lists_at, _ = accumulate(aligned, initial=scratch.address)
 
     context.use_workspace(workspace_at, workspace_bytes)
     native = selection.native(lists_at if stages_lists else selection.address, device)
-    if not staged:
-        request.run(cache._pool, context, x, y, native)
-        return
     staged_x, staged_y = (_core.Tensor(at, dtype, shape, device) for at in (x_at, y_at))
     context.copy(staged_x, x)
     if stages_lists:
@@ -76,11 +89,13 @@ def forward(
 
 
 def forward_numpy(
-    cache: Cache, request: Request, x: NDArray[Any], selection: Selection
+    cache: Cache, request: Request, x: NDArray[Any], rows: int, selection: Selection
 ) -> NDArray[Any]:
-    native = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
-    x = np.require(x, native, ["C_CONTIGUOUS", "ALIGNED"])
-    y = np.empty(x.shape, native)
-    if len(x):
-        forward(cache, request, host_view(x), host_view(y), selection)
+    dtype, flags = x.dtype, x.flags
+    if not (dtype.isnative and flags.c_contiguous and flags.aligned):
+        dtype = dtype if dtype.isnative else dtype.newbyteorder()
+        x = np.array(x, dtype, order="C")
+    y = np.empty(x.shape, dtype)
+    if rows or request.pieces is not None:
+        forward(cache, request, _core.host_view(x), _core.host_view(y), rows, selection)
     return y

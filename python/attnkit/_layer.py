@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
@@ -15,9 +17,11 @@ from attnkit._arguments import (
     FLOAT_NAMES,
     INT32_MAX,
     boolean,
+    check_type_of_x,
     float_name,
     integer,
     integer_list,
+    length_list,
     lengths_of,
 )
 from attnkit._cache import Cache
@@ -25,11 +29,13 @@ from attnkit._devices import context_on, device_name
 from attnkit._hub import find_folder
 from attnkit._request import Request, save_points
 from attnkit._selection import Selection, checked_selection
+from attnkit.parallel import Pieces, Ranks
 
 if TYPE_CHECKING:
     import torch
 
 _Rows = TypeVar("_Rows", NDArray[Any], "torch.Tensor")
+_ALONE = Ranks()
 
 
 def load_layer(
@@ -40,6 +46,7 @@ def load_layer(
     dtype: DTypeLike | torch.dtype = "bfloat16",
     revision: str | None = None,
     batch_invariant: bool = False,
+    ranks: Ranks | None = None,
 ) -> Layer:
     """Loads one attention layer from a Hugging Face checkpoint, reading only its tensors.
 
@@ -51,26 +58,47 @@ def load_layer(
         dtype: what the layer computes in: "bfloat16", "float16" or "float32".
         revision: a branch, tag or commit on the hub.
         batch_invariant: gives a sequence the same bits alone and in any batch, on a GPU too.
+        ranks: the groups that share the layer. Every rank then makes this call.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"path must be a string or a path, got {path!r}")
-    index = integer("index", index, 0, INT32_MAX)
-    dtype = float_name("dtype", dtype)
-    batch_invariant = boolean("batch_invariant", batch_invariant)
-    context = context_on(device_name(device), batch_invariant)
-    folder = find_folder(path, index, revision)
-    return Layer(_core.Layer.load(context, os.fsencode(folder), index, dtype), batch_invariant)
+    if not isinstance(ranks, Ranks | None):
+        raise ValueError(f"ranks must be an attnkit.parallel.Ranks, got {type(ranks).__name__}")
+    ranks = ranks or _ALONE
+    with _failing_together(ranks):
+        if not isinstance(path, str | os.PathLike):
+            raise ValueError(f"path must be a string or a path, got {path!r}")
+        index = integer("index", index, 0, INT32_MAX)
+        dtype = float_name("dtype", dtype)
+        batch_invariant = boolean("batch_invariant", batch_invariant)
+        name = device_name(device)
+        context = context_on(name, batch_invariant)
+        groups = ranks._native(name)
+        folder = os.fsencode(find_folder(path, index, revision))
+        native = _core.Layer.load(context, folder, index, dtype, groups, ranks._partial_output)
+    return Layer(native, batch_invariant, ranks)
+
+
+@contextlib.contextmanager
+def _failing_together(ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        ranks._abort(error)
+        raise
 
 
 class Layer:
     """An attention layer with its weights on a device. Made by `load_layer`.
 
-    It never changes, so threads may share it.
+    It never changes, so threads may share it, unless it has ranks.
     """
 
-    def __init__(self, native: _core.Layer, batch_invariant: bool = False) -> None:
+    def __init__(
+        self, native: _core.Layer, batch_invariant: bool = False, ranks: Ranks = _ALONE
+    ) -> None:
         self._native = native
+        self._ranks = ranks
         self._batch_invariant = batch_invariant
+        self._hidden_size = native.hidden_size
 
     @property
     def kind(self) -> str:
@@ -80,7 +108,7 @@ class Layer:
     @property
     def hidden_size(self) -> int:
         """The width of the input and the output."""
-        return self._native.hidden_size
+        return self._hidden_size
 
     @property
     def dtype(self) -> str:
@@ -133,28 +161,44 @@ class Layer:
             q_scale: with such a cache, makes sparse MLA round its queries to FP8 too.
             quantise_index: if false, sparse MLA's indexer works in the layer's type, not in FP8.
         """
-        scales = (k_scale, v_scale)
-        return Cache(
-            self._native,
-            sequences,
-            tokens,
-            page_size,
-            kv_dtype,
-            scales,
-            q_scale,
-            quantise_index,
-            pages=pages,
-            draft_tokens=draft_tokens,
-            deferred=deferred,
-            batch_invariant=self._batch_invariant,
-        )
+        with _failing_together(self._ranks):
+            return Cache(
+                self._native,
+                sequences,
+                tokens,
+                page_size,
+                kv_dtype,
+                (k_scale, v_scale),
+                q_scale,
+                quantise_index,
+                pages=pages,
+                draft_tokens=draft_tokens,
+                deferred=deferred,
+                batch_invariant=self._batch_invariant,
+            )
+
+    def cut(
+        self,
+        lengths: Iterable[SupportsIndex],
+        cuts: Mapping[int, Iterable[SupportsIndex]] | None = None,
+    ) -> Pieces:
+        """Shares out a call among the prefill ranks. Each then passes the result for `lengths`,
+        with only its `rows` of the input.
+
+        Args:
+            cuts: the lengths of some sequences' pieces: one for each rank, or for sparse MLA two.
+                An empty list keeps a sequence whole. By default the pieces are even.
+        """
+        with _failing_together(self._ranks):
+            context = context_on(self.device, self._batch_invariant)
+            return Pieces(context, self._native, lengths, cuts)
 
     @overload
     def __call__(
         self,
         x: NDArray[Any],
         cache: Cache,
-        lengths: Iterable[SupportsIndex] | None = None,
+        lengths: Iterable[SupportsIndex] | Pieces | None = None,
         *,
         save: Iterable[Iterable[SupportsIndex]] | None = None,
         indices: NDArray[np.int32] | None = None,
@@ -167,7 +211,7 @@ class Layer:
         self,
         x: torch.Tensor,
         cache: Cache,
-        lengths: Iterable[SupportsIndex] | None = None,
+        lengths: Iterable[SupportsIndex] | Pieces | None = None,
         *,
         save: Iterable[Iterable[SupportsIndex]] | None = None,
         indices: torch.Tensor | None = None,
@@ -179,7 +223,7 @@ class Layer:
         self,
         x: Any,
         cache: Cache,
-        lengths: Iterable[SupportsIndex] | None = None,
+        lengths: Iterable[SupportsIndex] | Pieces | None = None,
         *,
         save: Iterable[Iterable[SupportsIndex]] | None = None,
         indices: Any = None,
@@ -193,7 +237,7 @@ class Layer:
                 result has its kind (NumPy or torch), type and device, and no gradient.
             cache: from this layer's `new_cache`; updated in place.
             lengths: how many rows each sequence gets, 0 included. A cache of one sequence does
-                not need it.
+                not need it. With prefill ranks it may be what `cut` gave.
             save: entries (sequence, tokens, into). Each makes the empty sequence `into` a fork of
                 `sequence` as it is after the first `tokens` of its new rows.
             indices: for sparse MLA, contiguous int32 [tokens or more, top_k] of the kind and device
@@ -206,10 +250,17 @@ class Layer:
         Raises:
             ValueError: for bad input. The cache is then unchanged.
         """
-        self._check(x, cache)
-        request = Request(lengths_of(lengths, cache._sequences, x.shape[0]), save_points(save))
-        selection = checked_selection(self._native, x, indices, reuse, force_sparse)
-        return _run(cache, request, x, selection)
+        try:  # a context manager would add a microsecond to every call
+            rows = self._checked_rows(x, cache)
+            if isinstance(lengths, Pieces):
+                request = _request_for(lengths, cache, rows, save)
+            else:
+                request = Request(lengths_of(lengths, cache._sequences, rows), save_points(save))
+            selection = checked_selection(self._native, x, indices, reuse, force_sparse)
+            return _run(cache, request, x, rows, selection)
+        except BaseException as error:
+            self._ranks._abort(error)
+            raise
 
     def verify(
         self,
@@ -228,15 +279,16 @@ class Layer:
             parents: for each row, the earlier draft of its sequence that it follows, counted from
                 0, or -1 to follow the sequence itself. By default the drafts are chains.
         """
-        self._check(x, cache)
-        tree = () if parents is None else integer_list("parents", parents)
-        if parents is not None and len(tree) != x.shape[0]:
-            raise ValueError(
-                f"parents must have one entry for each of the {x.shape[0]} rows, got {len(tree)}"
-            )
-        request = Request(lengths_of(lengths, cache._sequences, x.shape[0]), parents=tree)
-        selection = checked_selection(self._native, x, indices, reuse, force_sparse)
-        y: _Rows = _run(cache, request, x, selection)
+        with _failing_together(self._ranks):
+            rows = self._checked_rows(x, cache)
+            tree = () if parents is None else integer_list("parents", parents)
+            if parents is not None and len(tree) != rows:
+                raise ValueError(
+                    f"parents must have one entry for each of the {rows} rows, got {len(tree)}"
+                )
+            request = Request(lengths_of(lengths, cache._sequences, rows), parents=tree)
+            selection = checked_selection(self._native, x, indices, reuse, force_sparse)
+            y: _Rows = _run(cache, request, x, rows, selection)
         return y
 
     def __repr__(self) -> str:
@@ -245,27 +297,42 @@ class Layer:
             f"dtype={self.dtype} device={self.device}>"
         )
 
-    def _check(self, x: Any, cache: object) -> None:
+    def _checked_rows(self, x: Any, cache: object) -> int:
         tensor_type = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
-        if not isinstance(x, (np.ndarray, tensor_type)):
+        if type(x) is not tensor_type and not isinstance(x, (np.ndarray, tensor_type)):
             raise ValueError(f"x must be a NumPy array or a torch tensor, got {type(x).__name__}")
-        if x.ndim != 2 or x.shape[1] != self.hidden_size:
+        shape: tuple[int, ...] = x.shape
+        if len(shape) != 2 or shape[1] != self._hidden_size:
             raise ValueError(
-                f"x must be [tokens, hidden_size={self.hidden_size}], got {list(x.shape)}"
+                f"x must be [tokens, hidden_size={self._hidden_size}], got {list(shape)}"
             )
-        float_name("the dtype of x", x.dtype)
+        check_type_of_x(x.dtype)
         if not isinstance(cache, Cache):
             raise ValueError(f"cache must come from layer.new_cache, got {type(cache).__name__}")
         if cache._layer is not self._native:
             raise ValueError("cache belongs to another layer; each needs its own, from new_cache")
+        return shape[0]
 
 
-def _run(cache: Cache, request: Request, x: Any, selection: Selection) -> Any:
+def _request_for(pieces: Pieces, cache: Cache, rows: int, save: object) -> Request:
+    if save is not None:
+        raise ValueError("a call that is cut into pieces saves no checkpoints")
+    if rows != len(pieces._rows):
+        raise ValueError(f"x must have the {len(pieces._rows)} rows of this rank, got {rows}")
+    return Request(length_list(pieces._lengths, cache._sequences), pieces=pieces._native)
+
+
+@functools.cache
+def _torch_forward() -> Callable[..., Any]:
+    from attnkit import _torch
+
+    return _torch.forward
+
+
+def _run(cache: Cache, request: Request, x: Any, rows: int, selection: Selection) -> Any:
     with cache._lock:
-        if x.shape[0] == 0 and not request.plain:  # no row runs, but the request still counts
+        # No row runs, but the request still counts.
+        if rows == 0 and not request.plain and request.pieces is None:
             cache._pool.commit(request.plan(cache._pool))
-        if isinstance(x, np.ndarray):
-            return _host.forward_numpy(cache, request, x, selection)
-        from attnkit import _torch
-
-        return _torch.forward(cache, request, x, selection)
+        forward = _host.forward_numpy if isinstance(x, np.ndarray) else _torch_forward()
+        return forward(cache, request, x, rows, selection)

@@ -16,6 +16,8 @@ class Selection(NamedTuple):
 
     def native(self, address: int, device: str) -> _core.Selection:
         """For the lists, or a copy of them, at `address`."""
+        if self is _NONE:
+            return _NATIVE_NONE
         if self.lists is None:
             return _core.Selection(None, self.reuse, self.force_sparse)
         view = _core.Tensor(address, "int32", self.lists.shape, device)
@@ -30,6 +32,7 @@ class Selection(NamedTuple):
 
 
 _NONE = Selection()
+_NATIVE_NONE = _core.Selection(None, False, False)
 
 
 def checked_selection(

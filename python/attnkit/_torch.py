@@ -11,24 +11,30 @@ from attnkit._request import Request
 from attnkit._selection import Selection
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
+_DENSE = torch.contiguous_format
 
 
-def forward(cache: Cache, request: Request, x: torch.Tensor, selection: Selection) -> torch.Tensor:
-    if x.layout != torch.strided or x.is_meta:
+def forward(
+    cache: Cache, request: Request, x: torch.Tensor, rows: int, selection: Selection
+) -> torch.Tensor:
+    if x.layout is not torch.strided or x.is_meta:
         raise ValueError(f"x must be a dense tensor with data, got {x.layout} on {x.device}")
-    if x.shape[0] == 0:
+    if rows == 0 and request.pieces is None:
         return x.new_empty(x.shape)
-    layer = cache._layer
-    dtype = layer.dtype
-    on_gpu = x.is_cuda and layer.device.startswith("cuda")
-    device = layer.device if on_gpu else "cpu"
+    on_gpu = cache._gpu is not None and x.is_cuda
+    device = cache._device if on_gpu else "cpu"
+    dtype = cache._dtype
 
-    rows = (x.detach() if x.requires_grad else x).to(device, _DTYPES[dtype])
-    if rows.stride(1) != 1 or rows.stride(0) < rows.shape[1]:
-        rows = rows.clone(memory_format=torch.contiguous_format)
-    y = rows.new_empty(rows.shape)
-    x_view = _core.Tensor(rows.data_ptr(), dtype, rows.shape, rows.stride(), device)
-    y_view = _core.Tensor(y.data_ptr(), dtype, y.shape, device)
+    # Each of torch's conversions takes a microsecond, even if it has nothing to do.
+    in_place = x.get_device() == cache._gpu if on_gpu else x.is_cpu
+    converted = not in_place or x.dtype is not _DTYPES[dtype]
+    source = x.detach().to(device, _DTYPES[dtype]) if converted else x
+    shape, strides = (rows, cache._hidden_size), source.stride()
+    if strides[1] != 1 or strides[0] < shape[1]:
+        source, strides = source.detach().clone(memory_format=_DENSE), (shape[1], 1)
+    y = torch.empty_like(source)  # contiguous, since the rows of `source` are
+    x_view = _core.Tensor(source.data_ptr(), dtype, shape, strides, device)
+    y_view = _core.Tensor(y.data_ptr(), dtype, shape, device)
     given = selection.lists
     if given is not None:
         selection = selection._replace(lists=given.to(device))
@@ -36,14 +42,16 @@ def forward(cache: Cache, request: Request, x: torch.Tensor, selection: Selectio
     if on_gpu:
         context = cache._context()
         captured = torch.cuda.is_current_stream_capturing()
-        if captured and not request.plain:
-            raise ValueError("a call that verifies or saves cannot be captured in a CUDA graph")
-        lengths = request.lengths
+        plain, lengths = request.plain, request.lengths
+        if captured and not plain:
+            raise ValueError(
+                "a call that verifies, saves or takes pieces cannot be captured in a CUDA graph"
+            )
         plan = request.plan(cache._pool, captured)
-        find_table = _slot_table if request.plain and not layer.paged else _own_table
+        find_table = _slot_table if plain and not cache._paged else _own_table
         table = find_table(cache, lengths, plan, captured)
         # torch's allocator reuses memory in stream order, so it may go back right after the launch.
-        size = cache._workspace_bytes(context, y.shape[0])
+        size = cache._workspace_bytes(context, request, rows)
         workspace = y.new_empty(size, dtype=torch.uint8)
         context.use_workspace(workspace.data_ptr(), size)
         native = selection.native(selection.address, device)
@@ -51,10 +59,10 @@ def forward(cache: Cache, request: Request, x: torch.Tensor, selection: Selectio
         if captured:
             cache._captured_lengths.add(lengths)
     else:
-        _host.forward(cache, request, x_view, y_view, selection)
-    if selection.written and selection.lists is not given:
+        _host.forward(cache, request, x_view, y_view, rows, selection)
+    if given is not None and selection.written and selection.lists is not given:
         given.copy_(selection.lists)
-    return y if rows is x else y.to(x.device, x.dtype)
+    return y.to(x.device, x.dtype) if converted else y
 
 
 def _upload(plan: _core.Plan, lengths: tuple[int, ...], device: str) -> DeviceTable:
@@ -71,7 +79,7 @@ def _own_table(
     """Each call has another table. A graph reads the one that `Cache.advance` writes."""
     if captured:
         return cache._graph_table(plan)
-    return _upload(plan, lengths, cache._layer.device)
+    return _upload(plan, lengths, cache._device)
 
 
 def _slot_table(
@@ -91,7 +99,7 @@ def _slot_table(
         cache._lasting_tables[lengths] = recent  # the graph reads it on every replay
         return recent
     # A table is freed in the order of its own stream, so another stream needs another table.
-    device = cache._layer.device
+    device = cache._device
     if recent is None or not repeats or recent.stream != current_stream(device):
         recent = cache._recent_table = _upload(plan, lengths, device)
     return recent

@@ -17,16 +17,20 @@ add_executable(attnkit_cli
   bench/sparse_layer_workload.cpp
   bench/sparse_workload.cpp
   bench/static_workload.cpp
+  bench/sweep.cpp
+  bench/sweep_calls.cpp
   check.cpp
   check_sparse.cpp
   check_table.cpp
   feed.cpp
   feed_static.cpp
   info.cpp
+  launch.cpp
   main.cpp
   run.cpp)
 set_target_properties(attnkit_cli PROPERTIES OUTPUT_NAME attnkit)
 target_link_libraries(attnkit_cli PRIVATE attnkit attnkit_internal CLI11::CLI11
   nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
-# Arguments and reports need no speed, and their libraries are slow to optimise.
-set_source_files_properties(main.cpp bench/report.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# Arguments, plans and reports need no speed, and their libraries are slow to optimise.
+set_source_files_properties(main.cpp bench/report.cpp bench/sweep.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)

@@ -7,8 +7,70 @@
 #include "cli/progress.hpp"
 #include "core/elements.hpp"
 #include "core/fail.hpp"
+#include "parallel/agreement.hpp"
+#include "parallel/host_communicator.hpp"
 
 namespace attnkit::cli {
+namespace {
+
+bool leads(const Ranks& ranks) {
+  return std::ranges::all_of(std::array{ranks.tensor, ranks.prefill, ranks.decode},
+                             [](const auto& group) { return !group || group->rank() == 0; });
+}
+
+// Moves the rows that a rank holds of one call between the CPU and the device.
+class HeldRows {
+ public:
+  HeldRows(Context& context, const Layer& layer, std::int64_t length)
+      : context_(context), group_(layer.ranks().prefill.get()), length_(length) {
+    if (group_ != nullptr) pieces.emplace(context, layer, std::array{length});
+  }
+
+  std::int64_t count() const { return pieces ? std::ssize(pieces->rows()) : length_; }
+
+  void upload(const Tensor& held, const Tensor& call) const {
+    if (!pieces) {
+      context_.copy(held, call);
+      return;
+    }
+    const Buffer picked = allocate_on_host(held.dtype(), held.shape());
+    for (std::int64_t i = 0; i < count(); ++i) {
+      convert(picked.tensor().select(0, i), call.select(0, pieces->rows()[i]));
+    }
+    context_.copy(held, picked.tensor());
+  }
+
+  /// `call` gets the rows of all prefill ranks.
+  void download(const Tensor& call, const Tensor& held) const {
+    if (!pieces) {
+      context_.copy(call, held);
+      return;
+    }
+    const std::int64_t most = std::ranges::max(parallel::gather_values(context_, *group_, count()));
+    std::vector<std::int32_t> own_rows(pieces->rows().begin(), pieces->rows().end());
+    own_rows.resize(most, -1);
+    std::vector<std::int32_t> rows(most * group_->size());
+    parallel::gather_bytes(context_, *group_, own_rows.data(), rows.data(),
+                           std::ssize(std::as_bytes(std::span(own_rows))));
+    const Buffer own = allocate_on_host(held.dtype(), {most, held.size(1)});
+    const Buffer all = allocate_on_host(held.dtype(), {std::ssize(rows), held.size(1)});
+    context_.copy(own.tensor().slice(0, 0, count()), held);
+    parallel::gather_bytes(context_, *group_, own.tensor().data(), all.tensor().data(),
+                           parallel::bytes_of(own.tensor()));
+    for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+      if (rows[i] >= 0) convert(call.select(0, rows[i]), all.tensor().select(0, i));
+    }
+  }
+
+  std::optional<Pieces> pieces;
+
+ private:
+  Context& context_;
+  Communicator* group_;
+  std::int64_t length_;
+};
+
+}  // namespace
 
 Tensor read_input(const SafetensorsFile& file, const std::string& path, const LayerInfo& layer) {
   const Tensor input = file.tensor("input");
@@ -57,7 +119,7 @@ FedSequence feed(Context& context, const Layer& layer, const Tensor& input,
   const std::int64_t longest = std::min(tokens, std::ranges::max(chunks));
   SequencePool pool(context, layer,
                     {.tokens = std::max<std::int64_t>(tokens, 1), .cache = cache_options});
-  context.reserve_workspace(pool.workspace_bytes(context, longest));
+  if (!layer.ranks().prefill) context.reserve_workspace(pool.workspace_bytes(context, longest));
   FedSequence result{allocate_on_host(DType::kF32, input.shape()), pool.cache()};
   const Buffer piece_in = context.allocate(layer.dtype(), {longest, input.size(1)});
   const Buffer piece_out = context.allocate(layer.dtype(), {longest, input.size(1)});
@@ -72,18 +134,25 @@ FedSequence feed(Context& context, const Layer& layer, const Tensor& input,
                     "tokens");
   for (std::int64_t done = 0, call = 0; done < tokens; ++call) {
     const std::int64_t length = std::min(chunks[call % chunks.size()], tokens - done);
-    const Tensor x = piece_in.tensor().slice(0, 0, length);
-    const Tensor y = piece_out.tensor().slice(0, 0, length);
-    context.copy(x, input.slice(0, done, length));
+    const HeldRows held(context, layer, length);
+    const auto of_call = [&](const Tensor& whole) { return whole.slice(0, done, length); };
+    const Tensor x = piece_in.tensor().slice(0, 0, held.count());
+    const Tensor y = piece_out.tensor().slice(0, 0, held.count());
+    held.upload(x, of_call(input));
     Selection selection = given;
-    if (sparsity) selection.indices = piece_lists.tensor().slice(0, 0, length);
-    if (given.indices.defined())
-      context.copy(selection.indices, given.indices.slice(0, done, length));
-    pool.forward(context, std::array{length}, x, y, selection);
-    if (sparsity) context.copy(result.lists.tensor().slice(0, done, length), selection.indices);
-    context.copy(result.output.tensor().slice(0, done, length), y);
+    if (sparsity) selection.indices = piece_lists.tensor().slice(0, 0, held.count());
+    if (given.indices.defined()) held.upload(selection.indices, of_call(given.indices));
+    if (held.pieces) {
+      context.reserve_workspace(layer.workspace_bytes(context, *held.pieces, tokens));
+      pool.forward_pieces(context, *held.pieces, x, y, selection);
+    } else {
+      pool.forward(context, std::array{length}, x, y, selection);
+    }
+    parallel::wait_for_all(context, layer.ranks());
+    if (sparsity) held.download(of_call(result.lists.tensor()), selection.indices);
+    held.download(of_call(result.output.tensor()), y);
     done += length;
-    progress.advance(length);
+    if (leads(layer.ranks())) progress.advance(length);
   }
   return result;
 }

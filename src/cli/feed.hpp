@@ -29,7 +29,7 @@ struct FedSequence {
 
 /// Runs one new sequence through the layer in calls of these lengths, repeating the list, at least
 /// one of which is positive. Only one call's tokens are on the device at a time. Any lists in
-/// `given` are the whole sequence's, on the CPU.
+/// `given` are the whole sequence's, on the CPU. Each of a layer's ranks gets the whole result.
 FedSequence feed(Context& context, const Layer& layer, const Tensor& input,
                  std::span<const std::int64_t> chunks, const CacheOptions& cache_options,
                  const Selection& given = {});

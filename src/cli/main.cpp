@@ -18,6 +18,7 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxRanks = 256;
 
 // Always decimal: CLI11 would read "010" as 8.
 template <class Int>
@@ -117,9 +118,11 @@ void describe_run(CLI::App& run, RunOptions& options) {
                "Sparse MLA: attend to the input file's `topk_indices`");
   run.add_flag("--unquantised-index", options.unquantised_index,
                "Sparse MLA: score with keys and queries of --dtype; default: FP8");
-  add_integer(run, "--tp", options.tensor_ranks, 1, "Tensor-parallel ranks; only 1 so far");
-  add_integer(run, "--pcp", options.prefill_ranks, 1, "Prefill context ranks; only 1 so far");
-  add_integer(run, "--dcp", options.decode_ranks, 1, "Decode context ranks; only 1 so far");
+  add_integer(run, "--tp", options.tensor_ranks, 1, "Ranks that share out the heads", kMaxRanks);
+  add_integer(run, "--pcp", options.prefill_ranks, 1, "Ranks that share out each call's tokens",
+              kMaxRanks);
+  add_integer(run, "--dcp", options.decode_ranks, 1, "Sparse MLA: ranks that share out the caches",
+              kMaxRanks);
 }
 
 int dispatch(int argc, char** argv) {
@@ -144,6 +147,10 @@ int dispatch(int argc, char** argv) {
   bench.add_option("--filter", bench_options.filter, "Only cases whose names contain this");
   bench.add_flag("--batch-invariant", bench_options.batch_invariant,
                  "Time the mode whose bits do not depend on the batch");
+  bench.add_flag("--sweep", bench_options.sweep,
+                 "Time the cores over lengths, batches and head counts, and list the cliffs");
+  add_integer(bench, "--milliseconds", bench_options.milliseconds, 1,
+              "To spend on each time; default: 40 on a GPU, 1000 on the CPU", 60000);
   bench.add_option("--json", bench_options.json_path, "Also write the results to this file")
       ->type_name("FILE");
 

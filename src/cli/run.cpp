@@ -8,9 +8,11 @@
 #include "cli/commands.hpp"
 #include "cli/feed.hpp"
 #include "cli/feed_static.hpp"
+#include "cli/launch.hpp"
 #include "core/fail.hpp"
 #include "io/atomic_file.hpp"
 #include "io/checkpoint_state.hpp"
+#include "parallel/agreement.hpp"
 
 namespace attnkit::cli {
 namespace {
@@ -21,12 +23,6 @@ constexpr const char* kOutputName = "output";
 std::int64_t default_piece(Device device) {
   if (device.kind == DeviceKind::kCuda) return 8192;
   return device.kind == DeviceKind::kCpu ? 1024 : 64;
-}
-
-void require_one_rank(const char* option, int ranks) {
-  if (ranks == 1) return;
-  fail(ErrorKind::kUnsupported, option, " ", ranks,
-       ": multi-rank runs are not supported yet; leave it out or give 1");
 }
 
 namespace fs = std::filesystem;
@@ -97,49 +93,69 @@ Buffer run_steps(Context& context, const Checkpoint& checkpoint, const Layer& la
       {.style = *options.cache_style, .cache_dtype = options.kv_dtype.value_or(layer.dtype())});
 }
 
-}  // namespace
+// What the ranks must have in common besides their layers and caches.
+std::string settings_of(const RunOptions& options) {
+  std::string chunks = options.chunks.empty() ? "no --chunks" : "--chunks";
+  for (const std::int64_t chunk : options.chunks) chunks += concat(" ", chunk);
+  return concat(options.use_topk ? "--use-topk" : "no --use-topk", "\n", chunks);
+}
 
-int run_layer(const RunOptions& options) {
-  require_one_rank("--tp", options.tensor_ranks);
-  require_one_rank("--pcp", options.prefill_ranks);
-  require_one_rank("--dcp", options.decode_ranks);
-  const Checkpoint checkpoint = Checkpoint::open(options.model);
-  check_output_path(options, checkpoint);
-  const SafetensorsFile input_file(options.input);
+void run_rank(const RunOptions& options, const Member& member) {
+  Context& context = member.context;
+  std::optional<Checkpoint> checkpoint;
+  std::optional<SafetensorsFile> input_file;
+  parallel::agree(context, member.everyone, [&] {
+    require(!options.cache_style || !member.everyone.tensor,
+            "--cache-style runs on one rank; leave out --tp, --pcp and --dcp");
+    checkpoint = Checkpoint::open(options.model);
+    if (member.leads()) check_output_path(options, *checkpoint);
+    input_file.emplace(options.input);
+    return settings_of(options);
+  });
 
-  const Device device = options.compute.device ? *options.compute.device : best_device();
+  const Device device = context.device();
   const DType dtype =
       options.compute.dtype.value_or(device.kind == DeviceKind::kCuda ? DType::kBF16 : DType::kF32);
-  Context context(device, {.threads = options.compute.threads});
-  const Layer layer = Layer::load(context, checkpoint, options.layer, {.dtype = dtype});
+  const Layer layer =
+      Layer::load(context, checkpoint.value(), options.layer, {.dtype = dtype}, member.ranks);
   const LayerInfo& info = layer.info();
   check_sparse_options(options, info);
-  const Tensor input = read_input(input_file, options.input, info);
+  const Tensor input = read_input(input_file.value(), options.input, info);
   require(!options.kv_dtype || info.paging, "--kv-dtype does not apply to layer ", info.index, " (",
           info.kind, "), which caches no keys and values");
   CacheOptions cache_options{.kv_dtype = options.kv_dtype,
                              .quantise_index = !options.unquantised_index};
   if (options.page_size > 0) cache_options.page_size = options.page_size;
-  if (options.page_size > 0 && !info.paging) {
+  if (options.page_size > 0 && !info.paging && member.leads()) {
     std::cerr << "attnkit: note: --page-size does not apply to layer " << info.index << " ("
               << info.kind << "), whose cache has no pages\n";
   }
 
   const std::vector chunks =
       options.chunks.empty() ? std::vector{default_piece(device)} : options.chunks;
-  const Buffer given =
-      options.use_topk ? read_lists(input_file, options.input, info, input.size(0)) : Buffer();
+  const Buffer given = options.use_topk
+                           ? read_lists(input_file.value(), options.input, info, input.size(0))
+                           : Buffer();
   const FedSequence fed =
       options.cache_style
-          ? FedSequence{run_steps(context, checkpoint, layer, input, options), Cache()}
+          ? FedSequence{run_steps(context, checkpoint.value(), layer, input, options), Cache()}
           : feed(context, layer, input, chunks, cache_options, {given.tensor(), options.use_topk});
+  if (!member.leads()) return;
   std::map<std::string, Tensor> results = {{kOutputName, fed.output.tensor()}};
   if (info.sparsity) results[kListsName] = fed.lists.tensor();
   write_safetensors(options.output, results);
   warn_if_not_finite(fed.output.tensor(), dtype);
   std::cout << "layer " << info.index << " (" << info.kind << ") on " << device << " in " << dtype
-            << ": wrote output " << input.shape() << (info.sparsity ? " and topk_indices" : "")
-            << " to " << options.output << "\n";
+            << (member.description.empty() ? "" : ", ") << member.description << ": wrote output "
+            << input.shape() << (info.sparsity ? " and topk_indices" : "") << " to "
+            << options.output << "\n";
+}
+
+}  // namespace
+
+int run_layer(const RunOptions& options) {
+  launch({options.tensor_ranks, options.prefill_ranks, options.decode_ranks}, options.compute,
+         [&](const Member& member) { run_rank(options, member); });
   return 0;
 }
 

@@ -12,6 +12,7 @@
 #include "cuda/indexed_copy.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/linear.hpp"
+#include "cuda/parallel/parallel.hpp"
 #include "cuda/recording.hpp"
 #include "cuda/recurrent/routes.hpp"
 #include "cuda/sparse_backend.hpp"
@@ -20,11 +21,12 @@
 namespace attnkit::cuda {
 namespace {
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public CudaParallelBackend {
  public:
   /// The device must be current.
   CudaBackend(int index, Hardware hardware)
-      : index_(index),
+      : CudaParallelBackend(index, hardware.gpu),
+        index_(index),
         hardware_(std::move(hardware)),
         projector_(gpu()),
         sparse_(make_sparse_backend(index, gpu())) {

@@ -1,12 +1,14 @@
 target_sources(attnkit PRIVATE
   block_scaled.cpp
   cache.cpp
+  delta_layer.cpp
   delta_mixer.cpp
   gdn.cpp
   inkling.cpp
   inkling_config.cpp
   kda.cpp
   layer.cpp
+  layer_step.cpp
   mla_rope.cpp
   model_config.cpp
   paged_pools.cpp

@@ -124,8 +124,21 @@ void DeltaMixer::take_pools(const Step& step, const Cache& cache, ops::DeltaMixe
   }
 }
 
-Tensor DeltaMixer::operator()(Step& step, const Batch& batch, const DeltaInputs& inputs,
-                              const Cache& cache) const {
+DeltaInputs DeltaMixer::blank_inputs(Step& step, std::int64_t tokens) const {
+  const DeltaSizes& sizes = config_.sizes;
+  const auto rows = [&](std::int64_t width) {
+    return scratch_rows(step, working_type_, tokens, width);
+  };
+  return {.q = rows(sizes.keys()),
+          .k = rows(sizes.keys()),
+          .v = rows(sizes.values()),
+          .decay = rows(sizes.value_heads * (config_.channel_decay ? sizes.key_dim : 1)),
+          .beta = rows(sizes.value_heads),
+          .gate = rows(sizes.values())};
+}
+
+ops::DeltaMixerArgs DeltaMixer::arguments(Step& step, const DeltaInputs& inputs,
+                                          const Cache& cache) const {
   const DeltaSizes& sizes = config_.sizes;
   const Dims key_heads = {sizes.key_heads, sizes.key_dim};
   const Dims value_heads = {sizes.value_heads, sizes.value_dim};
@@ -151,8 +164,7 @@ Tensor DeltaMixer::operator()(Step& step, const Batch& batch, const DeltaInputs&
   args.norm = {inputs.gate.unflatten(1, value_heads), norm_.tensor(), config_.epsilon,
                config_.output_gate};
   take_pools(step, cache, args);
-  ops::delta_mixer(step, batch, args);
-  return output;
+  return args;
 }
 
 void DeltaMixer::commit(Step& step, const Batch& batch, const Tensor& kept,

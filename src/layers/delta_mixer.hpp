@@ -53,9 +53,10 @@ class DeltaMixer {
   CacheSpec cache_spec(const CacheOptions& options) const {
     return config_.cache_spec(options, working_type_);
   }
-  /// Returns [tokens, values] in the workspace.
-  Tensor operator()(Step& step, const Batch& batch, const DeltaInputs& inputs,
-                    const Cache& cache) const;
+  /// The operation's output is in the workspace.
+  ops::DeltaMixerArgs arguments(Step& step, const DeltaInputs& inputs, const Cache& cache) const;
+  /// Inputs in the workspace, with undefined contents.
+  DeltaInputs blank_inputs(Step& step, std::int64_t tokens) const;
   void commit(Step& step, const Batch& batch, const Tensor& kept, const Cache& cache) const;
   void fold(Step& step, const Tensor& slots, const Cache& cache) const;
 

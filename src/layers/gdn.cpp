@@ -2,54 +2,34 @@
 // each key head.
 #include <string>
 
-#include "layers/delta_mixer.hpp"
+#include "layers/delta_layer.hpp"
 #include "layers/model_config.hpp"
 #include "layers/projection.hpp"
-#include "ops/step_ops.hpp"
 
 namespace attnkit {
 namespace {
 
-class GdnLayer final : public detail::LayerBody {
+class GdnLayer final : public DeltaLayer {
  public:
   GdnLayer(Context& context, const Identity& identity, const Weights& weights,
            const DeltaConfig& config)
-      : LayerBody(identity),
-        in_(context, weights, {"q", "k", "v", "z", "b", "a"}, identity.dtype),
-        mixer_(context, weights, config, identity.dtype),
-        out_(context, weights, {"out"}, identity.dtype) {}
-
-  CacheSpec cache_spec(const CacheOptions& options) const override {
-    return mixer_.cache_spec(options);
-  }
-
-  void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
-               const Tensor& output) const override {
-    const Tensor joined = in_(step, input);
-    const DeltaInputs inputs{.q = in_.part(joined, kQ),
-                             .k = in_.part(joined, kK),
-                             .v = in_.part(joined, kV),
-                             .decay = in_.part(joined, kA),
-                             .beta = in_.part(joined, kB),
-                             .gate = in_.part(joined, kZ)};
-    ops::linear(step, mixer_(step, batch, inputs, cache), out_.matrix(), output);
-  }
-
-  void commit(Step& step, const Batch& batch, const Tensor& kept,
-              const Cache& cache) const override {
-    mixer_.commit(step, batch, kept, cache);
-  }
-
-  void fold(Step& step, const Tensor& slots, const Cache& cache) const override {
-    mixer_.fold(step, slots, cache);
-  }
+      : DeltaLayer(context, identity, weights, config),
+        in_(context, weights, {"q", "k", "v", "z", "b", "a"}, identity.dtype) {}
 
  private:
   enum InputPart : std::uint8_t { kQ, kK, kV, kZ, kB, kA };
 
+  DeltaInputs project(Step& step, const Tensor& input) const override {
+    const Tensor joined = in_(step, input);
+    return {.q = in_.part(joined, kQ),
+            .k = in_.part(joined, kK),
+            .v = in_.part(joined, kV),
+            .decay = in_.part(joined, kA),
+            .beta = in_.part(joined, kB),
+            .gate = in_.part(joined, kZ)};
+  }
+
   Projection in_;
-  DeltaMixer mixer_;
-  Projection out_;
 };
 
 class GdnBlueprint final : public Blueprint {

@@ -3,58 +3,38 @@
 #include <limits>
 #include <string>
 
-#include "layers/delta_mixer.hpp"
+#include "layers/delta_layer.hpp"
 #include "layers/model_config.hpp"
 #include "layers/projection.hpp"
-#include "ops/step_ops.hpp"
 
 namespace attnkit {
 namespace {
 
-class KdaLayer final : public detail::LayerBody {
+class KdaLayer final : public DeltaLayer {
  public:
   KdaLayer(Context& context, const Identity& identity, const Weights& weights,
            const DeltaConfig& config)
-      : LayerBody(identity),
+      : DeltaLayer(context, identity, weights, config),
         in_(context, weights, {"q", "k", "v", "f_a", "g_a", "b"}, identity.dtype),
         decay_(context, weights, {"f_b"}, identity.dtype),
-        gate_(context, weights, {"g_b"}, identity.dtype),
-        mixer_(context, weights, config, identity.dtype),
-        out_(context, weights, {"out"}, identity.dtype) {}
-
-  CacheSpec cache_spec(const CacheOptions& options) const override {
-    return mixer_.cache_spec(options);
-  }
-
-  void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
-               const Tensor& output) const override {
-    const Tensor joined = in_(step, input);
-    const DeltaInputs inputs{.q = in_.part(joined, kQ),
-                             .k = in_.part(joined, kK),
-                             .v = in_.part(joined, kV),
-                             .decay = decay_(step, in_.part(joined, kDecayFactor)),
-                             .beta = in_.part(joined, kBeta),
-                             .gate = gate_(step, in_.part(joined, kGateFactor))};
-    ops::linear(step, mixer_(step, batch, inputs, cache), out_.matrix(), output);
-  }
-
-  void commit(Step& step, const Batch& batch, const Tensor& kept,
-              const Cache& cache) const override {
-    mixer_.commit(step, batch, kept, cache);
-  }
-
-  void fold(Step& step, const Tensor& slots, const Cache& cache) const override {
-    mixer_.fold(step, slots, cache);
-  }
+        gate_(context, weights, {"g_b"}, identity.dtype) {}
 
  private:
   enum InputPart : std::uint8_t { kQ, kK, kV, kDecayFactor, kGateFactor, kBeta };
 
+  DeltaInputs project(Step& step, const Tensor& input) const override {
+    const Tensor joined = in_(step, input);
+    return {.q = in_.part(joined, kQ),
+            .k = in_.part(joined, kK),
+            .v = in_.part(joined, kV),
+            .decay = decay_(step, in_.part(joined, kDecayFactor)),
+            .beta = in_.part(joined, kBeta),
+            .gate = gate_(step, in_.part(joined, kGateFactor))};
+  }
+
   Projection in_;
   Projection decay_;
   Projection gate_;
-  DeltaMixer mixer_;
-  Projection out_;
 };
 
 class KdaBlueprint final : public Blueprint {

@@ -6,14 +6,16 @@
 #include "core/context_state.hpp"
 #include "core/elements.hpp"
 #include "io/checkpoint_state.hpp"
-#include "layers/layer_body.hpp"
+#include "layers/layer_step.hpp"
 #include "layers/model_config.hpp"
-#include "ops/checker.hpp"
+#include "parallel/agreement.hpp"
+#include "parallel/pieces.hpp"
 
 namespace attnkit {
 namespace {
 
 using detail::LayerBody;
+using detail::PieceTable;
 
 constexpr std::int64_t kPlanningDrafts = 1;
 
@@ -22,49 +24,70 @@ const LayerBody& checked(const std::shared_ptr<const LayerBody>& body) {
   return *body;
 }
 
-void check_options(const LayerOptions& options, Device device) {
+// With a tensor group's rank and size filled in.
+LayerOptions checked_options(LayerOptions options, const Ranks& groups, Device device) {
   check_layer_dtype(options.dtype, device);
-  const int ranks = options.tensor_parallel_size;
+  int& rank = options.tensor_parallel_rank;
+  int& ranks = options.tensor_parallel_size;
   require(ranks >= 1, "tensor_parallel_size must be at least 1, got ", ranks);
-  require(options.tensor_parallel_rank >= 0 && options.tensor_parallel_rank < ranks,
-          "tensor_parallel_rank must be from 0 to ", ranks - 1, ", got ",
-          options.tensor_parallel_rank);
-  if (ranks > 1 && !options.partial_output) {
+  require(rank >= 0 && rank < ranks, "tensor_parallel_rank must be from 0 to ", ranks - 1, ", got ",
+          rank);
+  if (const Communicator* group = groups.tensor.get()) {
+    require(ranks == 1 || (ranks == group->size() && rank == group->rank()),
+            "the options name tensor rank ", rank, " of ", ranks, ", but the group's is ",
+            group->rank(), " of ", group->size());
+    rank = group->rank();
+    ranks = group->size();
+  } else if (ranks > 1 && !options.partial_output) {
     fail(ErrorKind::kUnsupported, "summing over ", ranks,
-         " ranks is not supported yet; set partial_output and add the ranks' outputs");
+         " ranks needs a tensor group; give one, or set partial_output and add the ranks' outputs");
   }
+  return options;
 }
 
-void check_device(const LayerBody& body, Device device) {
-  require(device == body.identity().device, "it was loaded for ", body.identity().device,
-          ", but the context is on ", device);
+void check_groups(const LayerBody& body, const Ranks& ranks) {
+  const std::string& kind = body.identity().info.kind;
+  if (ranks.prefill && body.splits() == nullptr) {
+    fail(ErrorKind::kUnsupported, "prefill context parallelism is for KDA, GDN and sparse MLA, ",
+         "but this layer is ", kind);
+  }
+  if (ranks.decode && body.sparse() == nullptr) {
+    fail(ErrorKind::kUnsupported,
+         "decode context parallelism is for sparse MLA, but this layer is ", kind);
+  }
+  constexpr std::int64_t kMaxInterleave = 1 << 16;
+  require(ranks.interleave >= 1 && ranks.interleave <= kMaxInterleave,
+          "interleave must be from 1 to ", kMaxInterleave, ", got ", ranks.interleave);
 }
 
-void check_and_forward(const LayerBody& body, Step& step, const Batch& batch, const Tensor& input,
-                       const Cache& cache, const Tensor& output, const Selection& selection = {}) {
-  const LayerBody::Identity& layer = body.identity();
-  check_device(body, step.backend.device());
-  const ops::Checker check(step, "forward");
-  const auto check_rows = [&](const char* name, const Tensor& tensor, ops::Axis tokens) {
-    check.shape(name, tensor, {tokens, {"hidden_size", layer.info.hidden_size}});
-    check.dtype(name, tensor, layer.dtype);
-    check.last_axis_contiguous(name, tensor);
+// What all ranks must have in common.
+std::string settings_of(const LayerBody& body, const Context& context, const LayerOptions& options,
+                        const Ranks& ranks) {
+  const LayerInfo& info = body.identity().info;
+  const auto size = [](const auto& group) { return group ? group->size() : 0; };
+  const auto word = [](bool on) { return on ? "on" : "off"; };
+  return concat("layer ", info.index, "\nkind ", info.kind, "\nhidden size ", info.hidden_size,
+                "\n", info.description, "\ndtype ", options.dtype, "\na device like ",
+                Device{context.device().kind}, "\nbatch_invariant ",
+                word(detail::ContextState::of(context).batch_invariant), "\npartial_output ",
+                word(options.partial_output), "\n", options.tensor_parallel_size, " tensor ranks\n",
+                size(ranks.prefill), " prefill ranks\n", size(ranks.decode),
+                " decode ranks\ninterleave ", ranks.interleave);
+}
+
+void forward_on_ranks(const LayerBody& body, Context& context, LayerCall call,
+                      const Pieces* pieces) {
+  const LayerInfo& info = body.identity().info;
+  const auto forward = [&] {
+    const PieceTable* table = pieces != nullptr ? &PieceTable::of(*pieces) : nullptr;
+    if (table != nullptr) check_pieces(body, *table);
+    // The rest of the batch decides whether a sequence would take the dense path.
+    call.selection.force_sparse |=
+        info.sparsity && detail::ContextState::of(context).batch_invariant;
+    run_step(context, "forward",
+             [&](Step& step) { forward_step(body, step, context, call, table); });
   };
-  check_rows("input", input, {"tokens"});
-  check_rows("output", output, {"tokens", input.size(0)});
-  check.writable("output", output);
-  if (layer.info.paging && (batch.parents.defined() || batch.checkpoint_lengths.defined() ||
-                            batch.checkpoint_slots.defined())) {
-    fail(ErrorKind::kUnsupported, "forward: batch.parents and checkpoints are for KDA and GDN; a ",
-         "paged layer does both by sharing pages, as SequencePool does");
-  }
-  if (const SparseLayer* sparse = body.sparse()) {
-    sparse->forward(step, batch, input, cache, output, selection);
-    return;
-  }
-  check.that(!selection.indices.defined() && !selection.reuse && !selection.force_sparse,
-             "a selection is for sparse MLA, but this layer is ", layer.info.kind);
-  body.forward(step, batch, input, cache, output);
+  parallel::abort_on_failure(context, body.grid().ranks, [&] { in_layer(info.index, forward); });
 }
 
 // Decode and not, each with and without speculative sequences among the others.
@@ -108,7 +131,7 @@ std::vector<Cache> planning_caches(const LayerBody& body, const Placeholders& te
 
 // The most that any case takes, over those that change which kernels run.
 std::size_t plan_workspace(const LayerBody& body, Context& context, std::int64_t tokens,
-                           std::int64_t sequences) {
+                           std::int64_t sequences, const PieceTable* pieces = nullptr) {
   const LayerBody::Identity& layer = body.identity();
   std::size_t most = 0;
   for (const bool aligned : {true, false}) {
@@ -118,13 +141,25 @@ std::size_t plan_workspace(const LayerBody& body, Context& context, std::int64_t
     for (const Cache& cache : planning_caches(body, tensor)) {
       for (const Batch& batch : batches) {
         const auto forward = [&](Step& step) {
-          check_and_forward(body, step, batch, rows, cache, rows);
+          forward_step(body, step, context, {batch, rows, cache, rows}, pieces);
         };
         most = std::max(most, plan_step(context, forward));
       }
     }
   }
   return most;
+}
+
+std::size_t sum_workspace(const LayerBody& body, std::int64_t tokens) {
+  const LayerBody::Identity& layer = body.identity();
+  Arena arena;
+  if (body.grid().sums) arena.take(tokens * layer.info.hidden_size * size_of(layer.dtype));
+  return arena.peak();
+}
+
+void check_query(const LayerBody& body, const Context& context, std::int64_t max_context) {
+  require(max_context >= 0, "workspace_bytes: max_context must not be negative, got ", max_context);
+  check_device(body, context.device());
 }
 
 std::size_t checked_workspace(const LayerBody& body, Context& context, std::int64_t tokens,
@@ -134,13 +169,29 @@ std::size_t checked_workspace(const LayerBody& body, Context& context, std::int6
     require(in_range(tokens) && in_range(sequences),
             "workspace_bytes: tokens and sequences must be from 0 to ", INT32_MAX - 1, ", got ",
             tokens, " and ", sequences);
-    require(max_context.value_or(0) >= 0, "workspace_bytes: max_context must not be negative, got ",
-            max_context.value_or(0));
-    check_device(body, context.device());
+    check_query(body, context, max_context.value_or(0));
     const SparseLayer* sparse = body.sparse();
-    return sparse != nullptr ? sparse->workspace_bytes(context, tokens, sequences, max_context)
-                             : plan_workspace(body, context, tokens, sequences);
+    if (sparse == nullptr) return plan_workspace(body, context, tokens, sequences);
+    return std::max(sparse->workspace_bytes(context, tokens, sequences, max_context),
+                    sum_workspace(body, tokens));
   });
+}
+
+std::size_t pieces_workspace(const LayerBody& body, Context& context, const PieceTable& pieces,
+                             std::int64_t max_context) {
+  check_query(body, context, max_context);
+  check_pieces(body, pieces);
+  const std::int64_t rows = std::ssize(pieces.rows);
+  const std::int64_t sequences = std::ssize(pieces.lengths);
+  const SparseLayer* sparse = body.sparse();
+  if (sparse == nullptr) return plan_workspace(body, context, rows, sequences, &pieces);
+  const Batch batch{.offsets = Placeholders{context.device(), true}(DType::kI32, {sequences + 1})};
+  const std::size_t lists = plan_step(
+      context, [&](Step& step) { parallel::divide(step, batch, pieces, /*paged=*/true); });
+  return lists +
+         std::max({sparse->workspace_bytes(context, pieces.whole_rows, sequences, max_context),
+                   sparse->workspace_bytes(context, pieces, max_context),
+                   sum_workspace(body, rows)});
 }
 
 }  // namespace
@@ -175,17 +226,33 @@ Layer::Layer(std::shared_ptr<const LayerBody> body) : body_(std::move(body)) {}
 
 Layer Layer::load(Context& context, const Checkpoint& checkpoint, int index,
                   const LayerOptions& options) {
+  return load(context, checkpoint, index, options, {});
+}
+
+Layer Layer::load(Context& context, const Checkpoint& checkpoint, int index,
+                  const LayerOptions& options, const Ranks& ranks) {
   return in_layer(index, [&] {
-    check_options(options, context.device());
-    const auto blueprint = ModelConfig(config_of(checkpoint)).blueprint(index);
-    const Weights weights(checkpoint, index, blueprint->weight_table(), options);
-    return Layer(blueprint->build(context,
-                                  {blueprint->info(index), options.dtype, context.device()},
-                                  weights, options.tensor_parallel_size));
+    LayerOptions own;
+    std::unique_ptr<LayerBody> body;
+    parallel::agree(context, ranks, [&] {
+      own = checked_options(options, ranks, context.device());
+      const auto blueprint = ModelConfig(config_of(checkpoint)).blueprint(index);
+      const Weights weights(checkpoint, index, blueprint->weight_table(), own);
+      body = blueprint->build(context, {blueprint->info(index), own.dtype, context.device()},
+                              weights, own.tensor_parallel_size);
+      check_groups(*body, ranks);
+      return settings_of(*body, context, own, ranks);
+    });
+    parallel::Grid grid = parallel::Grid::arrange(context, ranks, own.tensor_parallel_rank);
+    grid.sums = ranks.tensor && !own.partial_output;
+    body->join(std::move(grid));
+    return Layer(std::move(body));
   });
 }
 
 const LayerInfo& Layer::info() const { return checked(body_).identity().info; }
+
+const Ranks& Layer::ranks() const { return checked(body_).grid().ranks; }
 
 DType Layer::dtype() const { return checked(body_).identity().dtype; }
 
@@ -205,6 +272,13 @@ std::size_t Layer::workspace_bytes(Context& context, std::int64_t tokens, std::i
   return checked_workspace(checked(body_), context, tokens, sequences, max_context);
 }
 
+std::size_t Layer::workspace_bytes(Context& context, const Pieces& pieces,
+                                   std::int64_t max_context) const {
+  return in_layer(info().index, [&] {
+    return pieces_workspace(*body_, context, PieceTable::of(pieces), max_context);
+  });
+}
+
 void Layer::forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
                     const Tensor& output) const {
   forward(context, batch, input, cache, output, {});
@@ -212,14 +286,13 @@ void Layer::forward(Context& context, const Batch& batch, const Tensor& input, c
 
 void Layer::forward(Context& context, const Batch& batch, const Tensor& input, const Cache& cache,
                     const Tensor& output, const Selection& selection) const {
-  in_layer(info().index, [&] {
-    Selection own = selection;
-    // The rest of the batch decides whether a sequence would take the dense path.
-    own.force_sparse |= info().sparsity && detail::ContextState::of(context).batch_invariant;
-    run_step(context, "forward", [&](Step& step) {
-      check_and_forward(*body_, step, batch, input, cache, output, own);
-    });
-  });
+  forward_on_ranks(checked(body_), context, {batch, input, cache, output, selection}, nullptr);
+}
+
+void Layer::forward_pieces(Context& context, const Batch& batch, const Pieces& pieces,
+                           const Tensor& input, const Cache& cache, const Tensor& output,
+                           const Selection& selection) const {
+  forward_on_ranks(checked(body_), context, {batch, input, cache, output, selection}, &pieces);
 }
 
 void Layer::commit(Context& context, const Batch& batch, const Tensor& kept,

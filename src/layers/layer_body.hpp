@@ -9,6 +9,7 @@
 #include "core/step.hpp"
 #include "layers/weight_table.hpp"
 #include "layers/weights.hpp"
+#include "parallel/grid.hpp"
 
 namespace attnkit {
 
@@ -23,15 +24,39 @@ struct Placeholders {
   }
 };
 
+/// The arguments of Layer::forward.
+struct LayerCall {
+  const Batch& batch;
+  Tensor input;
+  const Cache& cache;
+  Tensor output;
+  Selection selection;
+};
+
 /// What a layer that selects its keys has besides.
 class SparseLayer {
  public:
   virtual ~SparseLayer() = default;
 
-  virtual void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
-                       const Tensor& output, const Selection& selection) const = 0;
+  virtual void forward(Step& step, Context& context, const LayerCall& call) const = 0;
   virtual std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences,
                                       std::optional<std::int64_t> max_context) const = 0;
+  /// That of SplitLayer::forward_pieces.
+  virtual std::size_t workspace_bytes(Context& context, const detail::PieceTable& pieces,
+                                      std::int64_t max_context) const = 0;
+};
+
+/// What a layer has whose sequences can be cut among prefill ranks.
+class SplitLayer {
+ public:
+  virtual ~SplitLayer() = default;
+
+  /// Checks the caller's batch, since the parts of the call run on batches that the step derives.
+  virtual void check_call(const Step& step, const LayerCall& call,
+                          const detail::PieceTable& pieces) const = 0;
+  /// The batch has the split rows of all ranks, and the tensors have this rank's.
+  virtual void forward_pieces(Step& step, Context& context, const LayerCall& call,
+                              const detail::PieceTable& pieces) const = 0;
 };
 
 /// One rank's share of a layer, packed for a device. Immutable once loaded.
@@ -48,19 +73,24 @@ class detail::LayerBody {
   virtual ~LayerBody() = default;
 
   const Identity& identity() const { return identity_; }
+  const parallel::Grid& grid() const { return grid_; }
+  void join(parallel::Grid grid) { grid_ = std::move(grid); }
 
   virtual CacheSpec cache_spec(const CacheOptions& options) const = 0;
-  /// `input` and `output` have been checked.
-  virtual void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
-                       const Tensor& output) const = 0;
+  /// `input` and `output` have been checked. A SparseLayer has its own, and keeps the default.
+  virtual void forward(Step& /*step*/, const Batch& /*batch*/, const Tensor& /*input*/,
+                       const Cache& /*cache*/, const Tensor& /*output*/) const {}
   /// The default refuses the call.
   virtual void commit(Step& step, const Batch& batch, const Tensor& kept, const Cache& cache) const;
   virtual void fold(Step& /*step*/, const Tensor& /*slots*/, const Cache& /*cache*/) const {}
   /// For a layer whose info has `sparsity`, or else null.
   virtual const SparseLayer* sparse() const { return nullptr; }
+  /// For a layer that takes prefill ranks, or else null.
+  virtual const SplitLayer* splits() const { return nullptr; }
 
  private:
   Identity identity_;
+  parallel::Grid grid_;
 };
 
 /// Runs `work`, and puts the layer's index in front of any error.

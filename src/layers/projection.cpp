@@ -59,7 +59,12 @@ Tensor Projection::operator()(Step& step, const Tensor& input) const {
 }
 
 Tensor Projection::part(const Tensor& projected, int index) const {
-  return projected.slice(1, parts_[index].begin, parts_[index].count);
+  return parts(projected, index, index);
+}
+
+Tensor Projection::parts(const Tensor& projected, int first, int last) const {
+  const std::int64_t begin = parts_[first].begin;
+  return projected.slice(1, begin, parts_[last].begin + parts_[last].count - begin);
 }
 
 }  // namespace attnkit

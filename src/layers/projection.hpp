@@ -28,6 +28,8 @@ class Projection {
   Tensor operator()(Step& step, const Tensor& input) const;
   /// The columns of such a result that belong to the constructor's part number `index`.
   Tensor part(const Tensor& projected, int index) const;
+  /// Those of several parts, with what lies between them.
+  Tensor parts(const Tensor& projected, int first, int last) const;
 
  private:
   struct Columns {

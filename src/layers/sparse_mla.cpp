@@ -6,6 +6,8 @@
 //   dense   Where every token would be picked, the contexts are expanded into a key and a value
 //           for each head. That takes under a third of the arithmetic for each query and key.
 #include <algorithm>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/context_state.hpp"
@@ -17,9 +19,13 @@
 #include "ops/checker.hpp"
 #include "ops/sparse_ops.hpp"
 #include "ops/step_ops.hpp"
+#include "parallel/cache_shard.hpp"
+#include "parallel/moves.hpp"
 
 namespace attnkit {
 namespace {
+
+using detail::PieceTable;
 
 std::vector<Buffer> transposed(std::vector<Buffer> matrices) {
   Context host({DeviceKind::kReference});
@@ -39,7 +45,7 @@ std::unique_ptr<PackedMatrix> pack_heads(Context& context, const std::vector<Buf
   return backend_of(context).pack_heads(views, activations);
 }
 
-class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
+class SparseMlaLayer final : public detail::LayerBody, public SparseLayer, public SplitLayer {
  public:
   SparseMlaLayer(Context& context, const Identity& identity, const Weights& weights,
                  const SparseMlaConfig& config)
@@ -70,28 +76,40 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
   }
 
   const SparseLayer* sparse() const override { return this; }
+  const SplitLayer* splits() const override { return this; }
 
   CacheSpec cache_spec(const CacheOptions& options) const override {
+    parallel::check_page_size(ranks(), options.page_size);
     return sparse_cache_spec(config_, options, working_type_);
   }
 
-  void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
-               const Tensor& output) const override {
-    forward(step, batch, input, cache, output, {});
+  void forward(Step& step, Context& context, const LayerCall& given) const override {
+    SparseMlaCall call = checked_call(step, given);
+    const std::int64_t rows = call.input.size(0);
+    const Tensor& pool = given.cache.pool(kLatentPool);
+    if (ranks().decode) {
+      parallel::check_paged_call(step, ranks(), call.batch, rows, pool, call.lists_read());
+    } else {
+      const std::int64_t bound = ops::context_bound(step, call.batch, rows, pool);
+      if (!given.selection.reuse && !given.selection.force_sparse &&
+          dense_pays(config_, rows, call.batch.offsets.size(0) - 1, bound)) {
+        call.dense_context = bound;
+      }
+    }
+    run(step, context, call, given.cache);
   }
 
-  void forward(Step& step, const Batch& batch, const Tensor& input, const Cache& cache,
-               const Tensor& output, const Selection& selection) const override {
-    const std::int64_t rows = input.size(0);
-    SparseMlaCall call{batch, input, output, checked_lists(step, selection, rows)};
-    call.selects = config_.owns_indexer && !selection.reuse;
-    check_pools(step, cache, call.selects);
-    const std::int64_t context = ops::context_bound(step, batch, rows, cache.pool(kLatentPool));
-    if (!selection.reuse && !selection.force_sparse &&
-        dense_pays(config_, rows, batch.offsets.size(0) - 1, context)) {
-      call.dense_context = context;
-    }
-    run(step, call, cache);
+  void check_call(const Step& step, const LayerCall& given,
+                  const PieceTable& pieces) const override {
+    const Tensor lists = checked_call(step, given).lists_read();
+    parallel::check_paged_call(
+        step, ranks(), given.batch, pieces.tokens(), given.cache.pool(kLatentPool),
+        lists.defined() ? lists.slice(0, 0, std::ssize(pieces.rows)) : lists, pieces.rows);
+  }
+
+  void forward_pieces(Step& step, Context& context, const LayerCall& given,
+                      const PieceTable& pieces) const override {
+    run_pieces(step, context, checked_call(step, given), given.cache, pieces);
   }
 
   std::size_t workspace_bytes(Context& context, std::int64_t tokens, std::int64_t sequences,
@@ -99,8 +117,29 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
     std::size_t most = 0;
     const SparseMlaLimits limits{tokens, sequences, max_context.value_or(config_.max_positions)};
     for (const auto& largest : largest_calls(config_, identity(), working_type_, limits)) {
-      most = std::max(
-          most, plan_step(context, [&](Step& step) { run(step, largest.first, largest.second); }));
+      if (largest.first.dense_context && ranks().decode) continue;
+      const auto plan = [&](Step& step) { run(step, context, largest.first, largest.second); };
+      most = std::max(most, plan_step(context, plan));
+    }
+    return most;
+  }
+
+  std::size_t workspace_bytes(Context& context, const PieceTable& pieces,
+                              std::int64_t max_context) const override {
+    if (pieces.split_rows == 0) return 0;
+    std::size_t most = 0;
+    const SparseMlaLimits limits{pieces.own_rows(), std::ssize(pieces.lengths), max_context};
+    for (const auto& largest : largest_calls(config_, identity(), working_type_, limits)) {
+      if (largest.first.dense_context) continue;
+      SparseMlaCall call = largest.first;
+      // Lists that are reused may have to be gathered.
+      for (const bool selects : {config_.owns_indexer, false}) {
+        call.selects = selects;
+        const auto plan = [&](Step& step) {
+          run_pieces(step, context, call, largest.second, pieces);
+        };
+        most = std::max(most, plan_step(context, plan));
+      }
     }
     return most;
   }
@@ -118,7 +157,25 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
     Tensor from_low_rank;
     Tensor q_plain;   // [tokens, heads, plain]
     Tensor q_rotary;  // [tokens, heads, rotary]
+    /// With decode ranks, this one's part of the caches.
+    std::optional<parallel::CacheShard> shard;
+    /// If the rows are those of all prefill ranks, the pieces whose output is this one's.
+    const PieceTable* pieces = nullptr;
+
+    const Batch& batch(const SparseMlaCall& call) const {
+      return shard ? shard->batch() : call.batch;
+    }
   };
+
+  const Ranks& ranks() const { return grid().ranks; }
+
+  SparseMlaCall checked_call(const Step& step, const LayerCall& given) const {
+    SparseMlaCall call{given.batch, given.input, given.output,
+                       checked_lists(step, given.selection, given.input.size(0))};
+    call.selects = config_.owns_indexer && !given.selection.reuse;
+    check_pools(step, given.cache, call.selects);
+    return call;
+  }
 
   Tensor checked_lists(const Step& step, const Selection& selection, std::int64_t rows) const {
     const ops::Checker check(step, "forward");
@@ -156,12 +213,77 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
     return {frequencies_.tensor(), config_.rope.amplitude, config_.index_layout};
   }
 
-  void run(Step& step, const SparseMlaCall& call, const Cache& cache) const {
-    const SparseMlaConfig& c = config_;
+  Flow start(Step& step, Context& context, const SparseMlaCall& call, const Cache& cache,
+             const Tensor& from_input) const {
     Flow flow{.latent = {cache.pool(kLatentPool), cache.k_scale()},
               .index_cache = call.selects ? cache.pool(kIndexPool) : Tensor(),
-              .from_input = from_input_(step, call.input)};
-    store_keys(step, call, flow);
+              .from_input = from_input};
+    if (ranks().decode) {
+      flow.shard.emplace(step, context, grid(), call.batch, from_input.size(0), flow.latent.rows);
+    }
+    return flow;
+  }
+
+  void run(Step& step, Context& context, const SparseMlaCall& call, const Cache& cache) const {
+    std::optional<parallel::DerivedLists> derived;
+    if (ranks().decode) derived.emplace(step);
+    Flow flow = start(step, context, call, cache, from_input_(step, call.input));
+    store_keys(step, call, flow, /*with_query=*/true);
+    finish(step, call, flow, cache);
+  }
+
+  // Every rank stores the keys of all pieces, and then attends for its own as sequences.
+  void run_pieces(Step& step, Context& context, SparseMlaCall call, const Cache& cache,
+                  const PieceTable& pieces) const {
+    if (grid().decode_spans_prefill) {
+      run_all_pieces(step, context, call, cache, pieces);
+      return;
+    }
+    const Tensor own = from_input_(step, call.input);
+    {
+      const Arena::Scope scope(step.arena);
+      const Tensor all = scratch_rows(step, working_type_, pieces.split_rows, own.size(1));
+      const auto keys = [&](const Tensor& rows) {
+        return from_input_.parts(rows, kKv, call.selects ? kIndexKey : kKv);
+      };
+      parallel::gather_rows(step, context, *ranks().prefill, pieces, keys(own), keys(all));
+      store_keys(step, call, start(step, context, call, cache, all), /*with_query=*/false);
+    }
+    call.batch =
+        parallel::batch_of_pieces(step, ranks(), call.batch, pieces, cache.pool(kLatentPool));
+    Flow flow = start(step, context, call, cache, own);
+    store_keys(step, call, flow, /*with_query=*/true);  // this batch stores no token
+    finish(step, call, flow, cache);
+  }
+
+  // The keys lie on all prefill ranks, so each needs every query. Projecting those again costs less
+  // than sending them: a row's queries are many times as long as their low-rank form.
+  void run_all_pieces(Step& step, Context& context, SparseMlaCall call, const Cache& cache,
+                      const PieceTable& pieces) const {
+    Communicator& group = *ranks().prefill;
+    const std::int64_t rows = pieces.split_rows;
+    const Tensor own = from_input_(step, call.input);
+    const Tensor all = scratch_rows(step, working_type_, rows, own.size(1));
+    parallel::gather_rows(step, context, group, pieces, own, all);
+    const Tensor own_lists =
+        std::exchange(call.lists, ops::scratch(step, DType::kI32, {rows, config_.top_k}));
+    if (!call.selects) {
+      // A size query brings no lists.
+      const Tensor given = own_lists.defined() ? own_lists : call.lists.slice(0, 0, own.size(0));
+      parallel::gather_rows(step, context, group, pieces, given, call.lists);
+    }
+    Flow flow = start(step, context, call, cache, all);
+    flow.pieces = &pieces;
+    store_keys(step, call, flow, /*with_query=*/true);
+    finish(step, call, flow, cache);
+    if (call.selects && own_lists.defined()) {
+      parallel::take_own_rows(step, pieces, call.lists, own_lists);
+    }
+  }
+
+  // All that follows the storing of the keys.
+  void finish(Step& step, const SparseMlaCall& call, Flow& flow, const Cache& cache) const {
+    const SparseMlaConfig& c = config_;
     flow.from_low_rank = from_low_rank_(step, from_input_.part(flow.from_input, kLowRankQ));
     const Tensor q =
         from_low_rank_.part(flow.from_low_rank, kQ).unflatten(1, {c.heads, c.plain + c.rotary});
@@ -172,24 +294,26 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
     ops::linear(step, attended, out_.matrix(), call.output);
   }
 
-  // It also normalises the low-rank query.
-  void store_keys(Step& step, const SparseMlaCall& call, const Flow& flow) const {
+  // `with_query` also normalises the low-rank query.
+  void store_keys(Step& step, const SparseMlaCall& call, const Flow& flow, bool with_query) const {
     const Tensor kv = from_input_.part(flow.from_input, kKv);
     ops::MlaPrepareKeysArgs args{.latent = kv.slice(1, 0, config_.latent),
                                  .latent_norm = latent_norm_.tensor(),
                                  .rotary = kv.slice(1, config_.latent, config_.rotary),
                                  .epsilon = config_.epsilon,
                                  .rope = rope(),
-                                 .cache = flow.latent,
-                                 .low_rank_q = from_input_.part(flow.from_input, kLowRankQ),
-                                 .low_rank_q_norm = low_rank_q_norm_.tensor()};
+                                 .cache = flow.latent};
+    if (with_query) {
+      args.low_rank_q = from_input_.part(flow.from_input, kLowRankQ);
+      args.low_rank_q_norm = low_rank_q_norm_.tensor();
+    }
     if (call.selects) {
       args.index_key = from_input_.part(flow.from_input, kIndexKey);
       args.index_norm_scale = index_norm_scale_.tensor();
       args.index_norm_bias = index_norm_bias_.tensor();
       args.index_cache = flow.index_cache;
     }
-    ops::mla_prepare_keys(step, call.batch, args);
+    ops::mla_prepare_keys(step, flow.batch(call), args);
   }
 
   // Finishes the queries, and fills `lists` if they are given.
@@ -207,8 +331,12 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
       args.index_output = {ops::scratch(step, dtype, args.index_q.shape()),
                            ops::scratch(step, DType::kF32, args.index_weights.shape())};
     }
-    ops::mla_prepare_queries(step, call.batch, args);
+    ops::mla_prepare_queries(step, flow.batch(call), args);
     if (!lists.defined()) return;
+    if (flow.shard) {
+      flow.shard->select({args.index_output, flow.index_cache, lists});
+      return;
+    }
     step.arena.take(call.room_for_scores);
     ops::select(step, call.batch, {args.index_output, flow.index_cache, lists});
   }
@@ -216,7 +344,8 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
   Tensor attend_sparsely(Step& step, const SparseMlaCall& call, const Flow& flow,
                          std::optional<float> q_scale) const {
     const SparseMlaConfig& c = config_;
-    const std::int64_t rows = call.input.size(0);
+    const std::int64_t rows = flow.from_input.size(0);
+    const std::int64_t results = call.output.size(0);
     // The absorbed queries, and once they have served, the result.
     const Tensor memory =
         ops::scratch(step, working_type_, {rows * c.heads * std::max(c.latent, c.value_dim)});
@@ -241,12 +370,16 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer {
       attention.q_scale = *q_scale;
     }
     prepare_and_select(step, call, flow, queries, call.selects ? attention.indices : Tensor());
-    attention.output = ops::scratch(step, working_type_, {rows, c.heads, c.latent});
-    ops::sparse_attention(step, &call.batch, attention,
-                          call.selects ? ops::ListSource::kStep : ops::ListSource::kCaller);
-    const Tensor attended = by_head(c.value_dim);
+    attention.output = ops::scratch(step, working_type_, {results, c.heads, c.latent});
+    if (flow.shard) {
+      flow.shard->attend(attention, flow.pieces);
+    } else {
+      ops::sparse_attention(step, &call.batch, attention,
+                            call.selects ? ops::ListSource::kStep : ops::ListSource::kCaller);
+    }
+    const Tensor attended = by_head(c.value_dim).slice(0, 0, results);
     ops::head_linear(step, attention.output, *absorbed_values_, attended);
-    return attended.reshape({rows, c.heads * c.value_dim});
+    return attended.reshape({results, c.heads * c.value_dim});
   }
 
   Tensor attend_densely(Step& step, const SparseMlaCall& call, const Flow& flow) const {

@@ -22,6 +22,8 @@ struct SparseMlaCall {
   std::optional<std::int64_t> dense_context;
   /// Only in a size query: workspace beyond selection's least, which it is faster with.
   std::size_t room_for_scores = 0;
+
+  Tensor lists_read() const { return selects ? Tensor() : lists; }
 };
 
 /// Whether dense attention gives this call's result, and with less arithmetic.

@@ -93,7 +93,7 @@ void add_page_tables(const PoolState& pool, std::span<const Share> shares, Pass&
                      PlannedCall& call) {
   const std::optional<std::int64_t> window = pool.paging->window;
   const std::int64_t reach = std::max(window.value_or(1), pool.paging->conv_width) - 1;
-  const std::int64_t page_size = pool.options.cache.page_size;
+  const std::int64_t page_size = pool.page_span();
   // With a window only distances matter, so the layer is told that a sequence starts at the first
   // page that it needs. The tables then stay as small as the cache.
   const auto start = [&](const Share& share) -> std::int64_t {
@@ -203,6 +203,15 @@ SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, boo
     }
   }
   if (!shares.empty()) add_counted_pass(pool, shares, *call);
+  return Plan(std::move(call));
+}
+
+SequencePool::Plan SequencePool::plan_pieces(const Pieces& pieces) const {
+  require(state().layer.ranks().prefill != nullptr,
+          "the layer was loaded without prefill ranks, so it takes no pieces");
+  auto call = std::make_shared<detail::PlannedCall>(*plan(pieces.lengths()).call_);
+  call->pieces = pieces;
+  call->rows = std::ssize(pieces.rows());
   return Plan(std::move(call));
 }
 

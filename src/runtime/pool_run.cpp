@@ -6,6 +6,7 @@
 #include "core/indexed_copy.hpp"
 #include "ops/checker.hpp"
 #include "ops/step_ops.hpp"
+#include "parallel/agreement.hpp"
 #include "runtime/pool_state.hpp"
 
 namespace attnkit {
@@ -32,6 +33,20 @@ const PlannedCall& current(const PoolState& pool, const std::shared_ptr<const Pl
   return *call;
 }
 
+void check_shapes(const PoolState& pool, const Context& context, const PlannedCall& call,
+                  const Tensor& table, const Operands& operands) {
+  pool.check_device(context);
+  const Dims entries = {std::ssize(call.table)};
+  require(table.shape() == entries, "table must be a copy of the plan's, of shape ", entries,
+          ", got ", table.shape());
+  for (const auto& [name, rows] :
+       {std::pair{"input", &operands.input}, {"output", &operands.output}}) {
+    require(rows->rank() == 2 && rows->size(0) == call.rows, name, " must be [tokens=", call.rows,
+            ", hidden_size], as ", call.pieces ? "this rank holds" : "the lengths add up to",
+            " that, got ", rows->shape());
+  }
+}
+
 // The layer checks the rest, but only after pages and rows have been copied.
 void check_operands(const PoolState& pool, const Step& step, const PlannedCall& call,
                     const Tensor& table, const Operands& operands) {
@@ -56,13 +71,18 @@ void check_operands(const PoolState& pool, const Step& step, const PlannedCall& 
 }
 
 void run_pass(const PoolState& pool, Context& context, const Pass& pass, const Tensor& table,
-              const Operands& operands) {
+              const Operands& operands, const std::optional<Pieces>& pieces = std::nullopt) {
   // They go to free pages, so it does no harm if the layer then refuses.
   for (const PoolSpec& spec : pool.spec.pools) {
     const PageCopies& copies = spec.name == kConvPool ? pass.conv_copies : pass.kv_copies;
     if (copies.to.count == 0) continue;
     const Tensor& pages = pool.cache.pool(spec.name);
     copy_entries(context, pages, copies.to.in(table), pages, copies.from.in(table));
+  }
+  if (pieces) {
+    pool.layer.forward_pieces(context, pass.batch(table), *pieces, operands.input, pool.cache,
+                              operands.output, operands.selection);
+    return;
   }
   pool.layer.forward(context, pass.batch(table), operands.input.slice(0, pass.first_row, pass.rows),
                      pool.cache, operands.output.slice(0, pass.first_row, pass.rows),
@@ -153,28 +173,25 @@ void SequencePool::run(Context& context, const Plan& plan, const Tensor& table, 
                        const Tensor& output, const Selection& selection) const {
   using namespace pooling;
   const PoolState& pool = state();
-  const PlannedCall& call = current(pool, plan.call_);
-  pool.check_device(context);
-  require(table.shape() == plan.table().shape(), "table must be a copy of the plan's, of shape ",
-          plan.table().shape(), ", got ", table.shape());
-  for (const auto& [name, rows] : {std::pair{"input", &input}, {"output", &output}}) {
-    require(rows->rank() == 2 && rows->size(0) == call.rows, name, " must be [tokens=", call.rows,
-            ", hidden_size], as the lengths add up to that, got ", rows->shape());
-  }
-  if (call.passes.empty()) return;
-  const Operands operands{input, output, selection};
-  plan_step(
-      context, [&](const Step& step) { check_operands(pool, step, call, table, operands); },
-      /*has_data=*/true);
-  if (call.sources.count > 0) {
-    run_paths(pool, context, call, table, operands);
-    return;
-  }
-  // Whatever else a later pass would refuse, the first one refuses too.
-  if (call.passes.size() > 1) {
-    require_workspace(ContextState::of(context), "forward", workspace_bytes(context, call.rows));
-  }
-  for (const Pass& pass : call.passes) run_pass(pool, context, pass, table, operands);
+  parallel::abort_on_failure(context, pool.layer.ranks(), [&] {
+    const PlannedCall& call = current(pool, plan.call_);
+    const Operands operands{input, output, selection};
+    check_shapes(pool, context, call, table, operands);
+    if (call.passes.empty()) return;
+    plan_step(
+        context, [&](const Step& step) { check_operands(pool, step, call, table, operands); },
+        /*has_data=*/true);
+    if (call.sources.count > 0) {
+      run_paths(pool, context, call, table, operands);
+      return;
+    }
+    // Whatever else a later pass would refuse, the first one refuses too.
+    if (call.passes.size() > 1) {
+      require_workspace(ContextState::of(context), "forward", workspace_bytes(context, call.rows));
+    }
+    for (const Pass& pass : call.passes)
+      run_pass(pool, context, pass, table, operands, call.pieces);
+  });
 }
 
 void SequencePool::commit(const Plan& plan) {
@@ -186,6 +203,13 @@ void SequencePool::forward(Context& context, std::span<const std::int64_t> lengt
                            const Tensor& input, const Tensor& output, const Selection& selection,
                            std::span<const SavePoint> saves) {
   const Plan planned = plan(lengths, /*for_graph=*/false, saves);
+  run(context, planned, state().upload(context, planned.table()), input, output, selection);
+  state().adopt(context, planned.call_->after);
+}
+
+void SequencePool::forward_pieces(Context& context, const Pieces& pieces, const Tensor& input,
+                                  const Tensor& output, const Selection& selection) {
+  const Plan planned = plan_pieces(pieces);
   run(context, planned, state().upload(context, planned.table()), input, output, selection);
   state().adopt(context, planned.call_->after);
 }

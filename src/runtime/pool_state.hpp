@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "attnkit/parallel.hpp"
 #include "attnkit/sequence_pool.hpp"
 #include "runtime/page_ledger.hpp"
 
@@ -96,6 +97,11 @@ struct detail::PoolState {
   std::int64_t pass_tokens() const {
     return paging && paging->window ? options.step_tokens : pooling::kMaxCallTokens;
   }
+  /// The positions that a column of a page table covers: a page on each decode rank.
+  std::int64_t page_span() const {
+    const Ranks& ranks = layer.ranks();
+    return options.cache.page_size * (ranks.decode ? ranks.decode->size() : 1);
+  }
   /// The most rows that a sequence can verify.
   std::int64_t max_drafts() const {
     return 1 + std::min(options.cache.draft_tokens, pooling::kMaxDrafts - 1);
@@ -136,6 +142,7 @@ struct detail::PlannedCall {
   // If the pass runs paths that share drafts: which of the caller's rows each of its rows is, and
   // the other way round.
   pooling::Entries sources, results;
+  std::optional<Pieces> pieces;  // if the one pass is shared among prefill ranks
 
   /// Adds `value(item)` for each item to the table.
   template <class Items, class Value>

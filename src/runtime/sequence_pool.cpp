@@ -8,6 +8,8 @@
 #include "core/context_state.hpp"
 #include "core/fail.hpp"
 #include "layers/sparse_mla_pools.hpp"
+#include "parallel/agreement.hpp"
+#include "parallel/cache_shard.hpp"
 #include "runtime/pool_state.hpp"
 
 namespace attnkit {
@@ -42,10 +44,13 @@ void size_cache(PoolState& own) {
   if (!paging) return;
   require(cache.draft_tokens >= 0, "draft_tokens must not be negative, got ", cache.draft_tokens);
   check_range("page_size", cache.page_size, kMaxPagedTokens);
-  cache.page_size = std::min(cache.page_size, options.tokens);
+  const Ranks& ranks = own.layer.ranks();
+  parallel::check_page_size(ranks, cache.page_size);
+  const std::int64_t unit = ranks.decode ? ranks.interleave : 1;
+  if (options.tokens < cache.page_size) cache.page_size = ceil_div(options.tokens, unit) * unit;
   cache.conv_page_size = cache.page_size;
   const auto pages_for = [&](std::int64_t tokens) {
-    return tokens == 0 ? 0 : (tokens - 1) / cache.page_size + 1;
+    return tokens == 0 ? 0 : (tokens - 1) / own.page_span() + 1;
   };
   const std::int64_t whole = std::min<std::int64_t>(pages_for(options.tokens), INT_MAX);
   // During a pass a sequence holds its old history and its new one, and either may straddle pages.
@@ -65,6 +70,20 @@ void size_cache(PoolState& own) {
   cache.pages = options.pages.value_or(cache.pages + options.sequences * path_pages);
   require(cache.pages >= options.sequences, "pages must be at least the ", options.sequences,
           " sequences, got ", cache.pages);
+}
+
+// What all of a layer's ranks must have in common.
+std::string settings_of(const PoolState& own) {
+  const PoolOptions& options = own.options;
+  const CacheOptions& cache = options.cache;
+  std::string settings = concat(
+      options.sequences, " sequences\ntokens=", options.tokens,
+      "\nstep_tokens=", options.step_tokens, "\ndraft_tokens=", cache.draft_tokens, "\nthe scales ",
+      cache.k_scale, ", ", cache.v_scale, " and ", cache.q_scale.value_or(0));
+  for (const PoolSpec& pool : own.spec.pools) {
+    settings += concat("\nthe pool '", pool.name, "' as ", pool.dtype, " ", pool.shape);
+  }
+  return settings;
 }
 
 Buffer read_slot(PoolState& own, Context& context, std::string_view name, std::int64_t sequence) {
@@ -102,13 +121,16 @@ Tensor SequencePool::Plan::table() const {
 SequencePool::SequencePool(Context& context, const Layer& layer, const PoolOptions& options)
     : state_(std::make_unique<PoolState>(PoolState{layer, options, layer.info().paging})) {
   PoolState& own = *state_;
-  own.check_device(context);
-  size_cache(own);
+  parallel::agree(context, layer.ranks(), [&] {
+    own.check_device(context);
+    size_cache(own);
+    own.spec = layer.cache_spec(own.options.cache);
+    own.cache = Cache(context, own.spec);
+    return settings_of(own);
+  });
   const CacheOptions& cache = own.options.cache;
-  own.spec = layer.cache_spec(cache);
-  own.cache = Cache(context, own.spec);
   const auto ledger = [&](std::int64_t pages) {
-    return own.paging ? PageLedger(options.sequences, cache.page_size, pages) : PageLedger();
+    return own.paging ? PageLedger(options.sequences, own.page_span(), pages) : PageLedger();
   };
   own.books = std::make_shared<Books>(Books{std::vector<std::int64_t>(options.sequences),
                                             std::vector<pooling::Use>(options.sequences),
@@ -157,7 +179,10 @@ Buffer SequencePool::read(Context& context, std::string_view pool, std::int64_t 
   if (!own.paging) return read_slot(*state_, context, pool, sequence);
   const bool is_conv = pool == pooling::kConvPool;
   const PageLedger& ledger = is_conv ? own.books->conv_pages : own.books->kv_pages;
-  const std::int64_t end = own.books->lengths[sequence];
+  // A decode rank reads the positions that it holds.
+  const Shard shard = parallel::shard_of(own.layer.ranks());
+  const std::int64_t length = own.books->lengths[sequence];
+  const std::int64_t end = shard.ranks > 1 ? shard.held(static_cast<int>(length)) : length;
   const std::int64_t span = is_conv ? own.paging->conv_width : own.paging->window.value_or(end + 1);
   const std::int64_t first = std::max<std::int64_t>(end - (span - 1), 0);
   const Dims page_shape = read_entry(0).tensor().shape();  // [kv_heads, page_size, row]
@@ -165,7 +190,7 @@ Buffer SequencePool::read(Context& context, std::string_view pool, std::int64_t 
   Buffer rows = host_floats({end - first, page_shape[0], page_shape[2]});
   for (std::int64_t at = first, count = 0; at < end; at += count) {
     count = std::min(end - at, page_size - at % page_size);
-    const Buffer page = read_entry(ledger.page_of(sequence, at));
+    const Buffer page = read_entry(ledger.page_of(sequence, at * shard.ranks));
     context.copy(rows.tensor().slice(0, at - first, count),
                  page.tensor().slice(1, at % page_size, count).transpose(0, 1));
   }

@@ -133,7 +133,7 @@ TEST_F(CliTest, AFailedRunExitsWithOneAndLeavesNoFile) {
                  "layer 10: the index must be from 0 to 0");
   expect_refusal("run case --layer 0 --input case/model.safetensors --output out", 1,
                  "has no tensor 'input'");
-  expect_refusal(run + "--tp 2", 1, "multi-rank runs are not supported yet");
+  expect_refusal(run + "--tp 3 --device cpu", 1, "linear_num_key_heads");
   expect_refusal(run + "--use-topk", 1, "--use-topk does not apply");
   expect_refusal(run + "--kv-dtype f8", 1, "--kv-dtype does not apply");
   expect_refusal(run + "--cache-style smart_mask", 1, "--cache-style does not apply");

@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import sys
 
@@ -64,3 +65,13 @@ def inkling(request, saved_model):
 @pytest.fixture
 def kda(saved_model):
     return saved_model("kimi_linear")
+
+
+@pytest.fixture
+def vllm_log():
+    """A filter, because vLLM drops the handlers of its loggers when an engine starts."""
+    messages = []
+    logger = logging.getLogger("vllm.attnkit")
+    logger.addFilter(lambda record: messages.append(record.getMessage()))
+    yield messages
+    logger.filters.clear()

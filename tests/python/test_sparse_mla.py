@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import attnkit
 from attnkit import _core
-from attnkit._devices import context_on, host_view
+from attnkit._devices import context_on
 from models import for_layer
 from oracle import assert_close, relative_error, snapshot
 from sparse_models import TOKENS, TOP_K, Saved, interleaved
@@ -123,7 +123,7 @@ def pool_bytes(cache, name, size):
     device = cache._layer.device
     memory = np.empty(size, np.uint8)
     pool = _core.Tensor(cache._pool.memory(name).address, "uint8", [size], device)
-    context_on(device).copy(host_view(memory), pool)
+    context_on(device).copy(_core.host_view(memory), pool)
     return torch.from_numpy(memory)
 
 
