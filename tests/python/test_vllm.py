@@ -1,8 +1,5 @@
 """The plugin in the real vLLM, which needs an environment of its own: see scripts/test-vllm."""
 
-import itertools
-import logging
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -10,79 +7,52 @@ import torch
 
 import attnkit.vllm
 from oracle import assert_close
-from whole_models import generate, left_padded, prompt, stock
-
-# One process, which talks to nothing but itself.
-os.environ.update(
-    VLLM_ENABLE_V1_MULTIPROCESSING="0",
-    VLLM_HOST_IP="127.0.0.1",
-    VLLM_NO_USAGE_STATS="1",
-    VLLM_CPU_OMP_THREADS_BIND="nobind",
-    GLOO_SOCKET_IFNAME="lo",
+from vllm_engines import (
+    DRAFTING,
+    PROMPTS,
+    assert_tokens_of_transformers,
+    int32,
+    start_engine,
+    step_of,
+    vllm,
 )
-vllm = pytest.importorskip("vllm")
-
-DRAFTS = 3
-NEW_TOKENS = 12
-# The first two take several steps to go in, and the second gives every token a draft.
-PROMPTS = [prompt(70), list(range(3, 256)), prompt(1, 2)]
-
-
-@pytest.fixture
-def log():
-    """A filter, because vLLM drops the handlers of its loggers when an engine starts."""
-    messages = []
-    logger = logging.getLogger("vllm.attnkit")
-    logger.addFilter(lambda record: messages.append(record.getMessage()))
-    yield messages
-    logger.filters.clear()
-
-
-def start_engine(family, folder, **options):
-    stock(family).save_pretrained(folder)
-    return vllm.LLM(
-        str(folder),
-        skip_tokenizer_init=True,
-        dtype="float32",
-        enforce_eager=True,
-        distributed_executor_backend="uni",
-        max_model_len=640,
-        max_num_seqs=4,
-        max_num_batched_tokens=64,
-        kv_cache_memory_bytes=64 << 20,
-        disable_log_stats=False,
-        **options,
-    )
-
-
-def assert_tokens_of_transformers(engine, family, prompts):
-    settings = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": it} for it in prompts], settings)
-    options = {"max_new_tokens": NEW_TOKENS, "suppress_tokens": None}
-    for tokens, result in zip(prompts, results, strict=True):
-        expected = generate(stock(family), left_padded([tokens], "cpu"), **options).sequences
-        assert list(result.outputs[0].token_ids) == expected[0, len(tokens) :].tolist()
-    return results
+from whole_models import CONFIGS, prompt, seeded, stock
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
-def test_an_engine_with_prefix_caching(family, log, tmp_path):
-    engine = start_engine(family, tmp_path, enable_prefix_caching=True)
-    assert log == ["attnkit runs model.layers.0.linear_attn"]
-    assert_tokens_of_transformers(engine, family, [*PROMPTS, prompt(300, 3)])
-    (again,) = assert_tokens_of_transformers(engine, family, [prompt(300, 3) + prompt(9, 4)])
+def test_an_engine_with_prefix_caching(family, vllm_log, tmp_path):
+    model = stock(family)
+    engine = start_engine(model, tmp_path, enable_prefix_caching=True)
+    assert vllm_log == ["attnkit runs model.layers.0.linear_attn"]
+    assert_tokens_of_transformers(engine, model, [*PROMPTS, prompt(300, 3)])
+    (again,) = assert_tokens_of_transformers(engine, model, [prompt(300, 3) + prompt(9, 4)])
+    assert again.num_cached_tokens > 0
+
+
+def test_a_kda_engine_with_prefix_caching(vllm_log, tmp_path, monkeypatch):
+    """Without Kimi's MLA layers and experts, which vLLM has only for GPUs."""
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)  # for those
+    config = CONFIGS["kimi_linear"]()
+    config.update({"layer_types": ["linear_attention"] * 2, "mlp_layer_types": ["dense"] * 2})
+    model = seeded(config)
+    sizes = {"head_dim": 128, "num_heads": 2, "short_conv_kernel_size": 4}
+    layers = {"kda_layers": [1, 2], "full_attn_layers": []}
+    config.update({"linear_attn_config": sizes | layers, "first_k_dense_replace": 2})
+    engine = start_engine(model, tmp_path, enable_prefix_caching=True)
+    assert vllm_log == [f"attnkit runs model.layers.{it}.self_attn" for it in (0, 1)]
+    assert_tokens_of_transformers(engine, model, [*PROMPTS, prompt(300, 3)])
+    (again,) = assert_tokens_of_transformers(engine, model, [prompt(300, 3) + prompt(9, 4)])
     assert again.num_cached_tokens > 0
 
 
 @pytest.fixture(scope="module")
 def drafting_engine(tmp_path_factory):
-    drafting = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_max": 1}
-    folder = tmp_path_factory.mktemp("drafting")
-    return start_engine("qwen3_5", folder, speculative_config=drafting, enable_prefix_caching=False)
+    options = {"speculative_config": DRAFTING, "enable_prefix_caching": False}
+    return start_engine(stock("qwen3_5"), tmp_path_factory.mktemp("drafting"), **options)
 
 
 def test_an_engine_with_drafts(drafting_engine):
-    assert_tokens_of_transformers(drafting_engine, "qwen3_5", PROMPTS)
+    assert_tokens_of_transformers(drafting_engine, stock("qwen3_5"), PROMPTS)
     counts = {it.name: getattr(it, "value", None) for it in drafting_engine.get_metrics()}
     assert counts["vllm:spec_decode_num_draft_tokens"] > 0
 
@@ -122,34 +92,15 @@ STEPS = [
 
 
 def metadata_of(builder, step):
-    """A padding request and two padding rows follow, as under a CUDA graph."""
-    from vllm.v1.attention.backend import CommonAttentionMetadata
-
-    def int32(values):
-        return torch.tensor(list(values), dtype=torch.int32)
-
-    first, new, kept = zip(*step, (0, 0, None), strict=True)
-    offsets, contexts = int32(itertools.accumulate(new, initial=0)), int32(first) + int32(new)
-    common = CommonAttentionMetadata(
-        query_start_loc=offsets,
-        query_start_loc_cpu=offsets,
-        seq_lens=contexts,
-        seq_lens_cpu_upper_bound=contexts,
-        num_reqs=3,
-        num_actual_tokens=sum(new),
-        max_query_len=max(new),
-        max_seq_len=int(contexts.max()),
-        block_table_tensor=int32([[5, 1, 7, 3], [2, 8, 4, 6], [0, 0, 0, 0]]),
-        slot_mapping=torch.zeros(sum(new), dtype=torch.int64),
-        is_prefilling=int32(first) == 0,
-    )
-    drafts = int32(-1 if count is None else n - 1 for n, count in zip(new, kept, strict=True))
-    return builder.build(0, common, int32(count or 1 for count in kept), drafts)
+    first, new, kept = zip(*step, strict=True)
+    drafts = [-1 if count is None else n - 1 for n, count in zip(new, kept, strict=True)]
+    accepted = [count or 1 for count in kept]
+    return builder.build(0, step_of(first, new), int32([*accepted, 1]), int32([*drafts, -1]))
 
 
 @pytest.mark.parametrize("layout", ["SD", "DS"])
 @torch.no_grad()
-def test_kda_on_vllms_metadata(layout, drafting_engine, log, monkeypatch):
+def test_kda_on_vllms_metadata(layout, drafting_engine, vllm_log, monkeypatch):
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.mamba import mamba_utils
@@ -159,7 +110,7 @@ def test_kda_on_vllms_metadata(layout, drafting_engine, log, monkeypatch):
     module = stock("kimi_linear").model.layers[0].self_attn
     with set_current_vllm_config(config):
         layer, builder = kda_like(module, config, prefix)
-    assert log == [f"attnkit runs {prefix}"]
+    assert vllm_log == [f"attnkit runs {prefix}"]
 
     x = torch.randn(2, 16, 64)
     expected = module(x)
@@ -185,14 +136,14 @@ def inkling_layer(config, prefix, local, head_dim=64):
 
 
 @pytest.mark.parametrize("local", [False, True])
-def test_inkling_on_vllms_metadata(local, drafting_engine, log):
+def test_inkling_on_vllms_metadata(local, drafting_engine, vllm_log):
     """Only the attention itself: the steps before it need a GPU."""
     from vllm.forward_context import set_forward_context
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 
     config, prefix = drafting_engine.llm_engine.vllm_config, f"{local}.layers.0.attn"
     layer = inkling_layer(config, prefix, local)
-    assert log == [f"attnkit runs {prefix}"]
+    assert vllm_log == [f"attnkit runs {prefix}"]
     layer.bind_kv_cache(torch.randn(5, 16, 2, 128).transpose(1, 2))
     table = torch.tensor([[3, 1], [4, 2], [0, 0]], dtype=torch.int32)
     metadata = FlashAttentionMetadata(
@@ -218,19 +169,19 @@ def test_inkling_on_vllms_metadata(local, drafting_engine, log):
         assert_close(output[row], torch.einsum("hs,shd->hd", scores.softmax(1), values), "float32")
 
 
-def test_a_layer_that_stays_with_vllm(drafting_engine, log):
+def test_a_layer_that_stays_with_vllm(drafting_engine, vllm_log):
     layer = inkling_layer(drafting_engine.llm_engine.vllm_config, "wide.layers.0", False, 1024)
     assert not layer.on_attnkit
-    assert log == [
+    assert vllm_log == [
         "attnkit leaves wide.layers.0 to vLLM: its heads have 1024 channels, and attnkit takes 512"
     ]
 
 
-def test_another_version_is_declined(log, monkeypatch):
+def test_another_version_is_declined(vllm_log, monkeypatch):
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
     monkeypatch.setattr(AttentionLayerBase, "__new__", lambda kind: "untouched")
     monkeypatch.setattr(vllm, "__version__", "0.32.1")
     attnkit.vllm.register()
-    assert log == ["attnkit takes no layers: it knows vLLM 0.32.0, and this is 0.32.1"]
+    assert vllm_log == ["attnkit takes no layers: it knows vLLM 0.32.0, and this is 0.32.1"]
     assert AttentionLayerBase() == "untouched"

@@ -59,10 +59,9 @@ CONFIGS = {
 }
 
 
-@functools.cache
-def _seeded(family):
+def seeded(config):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):
@@ -74,6 +73,11 @@ def _seeded(family):
             else:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
     return model.eval()
+
+
+@functools.cache
+def _seeded(family):
+    return seeded(CONFIGS[family]())
 
 
 def stock(family, device="cpu"):

@@ -1,4 +1,4 @@
-"""The plugin that runs vLLM's GDN, KDA and Inkling layers on attnkit."""
+"""The plugin that runs vLLM's GDN, KDA, Inkling and sparse MLA layers on attnkit."""
 
 from attnkit.vllm._plugin import register
 

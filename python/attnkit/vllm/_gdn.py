@@ -48,13 +48,13 @@ class Gdn(QwenGatedDeltaNetAttention):  # type: ignore[misc]
         if self.gqa_interleaved_layout:
             return interleaved_gdn_rows(qkvz, ba, key_heads, self.head_k_dim, self.head_v_dim)
         keys, values = self.key_dim // self.tp_size, self.value_dim // self.tp_size
-        q, k, v, gate = qkvz.split((keys, keys, values, values), 1)
+        q, k, v, gate = qkvz.split_with_sizes((keys, keys, values, values), 1)
         beta, decay = self.split_ba(ba)
         return {
-            "q": q.unflatten(1, (-1, self.head_k_dim)),
-            "k": k.unflatten(1, (-1, self.head_k_dim)),
-            "v": v.unflatten(1, (-1, self.head_v_dim)),
-            "gate": gate.unflatten(1, (-1, self.head_v_dim)),
+            "q": torch.unflatten(q, 1, (-1, self.head_k_dim)),
+            "k": torch.unflatten(k, 1, (-1, self.head_k_dim)),
+            "v": torch.unflatten(v, 1, (-1, self.head_v_dim)),
+            "gate": torch.unflatten(gate, 1, (-1, self.head_v_dim)),
             "beta": beta,
             "head_decay": decay,
         }

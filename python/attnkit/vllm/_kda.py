@@ -24,7 +24,7 @@ class Kda(KimiGatedDeltaNetAttention):  # type: ignore[misc]
         core_attn_out: torch.Tensor,
     ) -> None:
         heads = (self.local_num_heads, self.head_dim)
-        q, k, v = mixed_qkv.unflatten(1, (3, *heads)).unbind(1)
+        q, k, v = torch.unflatten(mixed_qkv, 1, (3, *heads)).unbind(1)
         rows = {"q": q, "k": k, "v": v, "channel_decay": g1[0], "gate": g2, "beta": beta[0]}
         settings = {
             "conv_weight": self.conv1d.weight[:, 0],

@@ -6,12 +6,11 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-import attnkit
 from attnkit import ops
 from attnkit._inference import size_obstacle
-from attnkit.vllm._plugin import decide
+from attnkit.vllm._plugin import decide, hold_in_fp32, mark_compiled_graphs
 
-Rows = dict[str, torch.Tensor]  # the mixer's inputs that have a row for each token
+Rows = dict[str, Any]  # the mixer's inputs that have a row for each token
 
 
 def take(layer: Any, vllm_config: Any, head_dim: int, norm: Any, activation: str = "silu") -> bool:
@@ -21,12 +20,8 @@ def take(layer: Any, vllm_config: Any, head_dim: int, norm: Any, activation: str
         obstacle = f"attnkit lacks its activation, {activation}"
     if not decide(layer.prefix, obstacle):
         return False
-    # The kernels read these in fp32. Copies would miss weights that are reloaded later.
-    for weight in (layer.conv1d.weight, layer.A_log, layer.dt_bias, norm.weight):
-        weight.data = weight.data.float()
-    # This enters the key of vLLM's compile cache, whose graphs would otherwise bypass the layer.
-    if isinstance(vllm_config.additional_config, dict):
-        vllm_config.additional_config["attnkit"] = attnkit.__version__
+    hold_in_fp32(layer.conv1d.weight, layer.A_log, layer.dt_bias, norm.weight)
+    mark_compiled_graphs(vllm_config)
     return True
 
 

@@ -13,6 +13,7 @@ _REPLACEMENTS = {
     (f"{_GDN}.qwen_gdn_linear_attn", "QwenGatedDeltaNetAttention"): ("_gdn", "Gdn"),
     (f"{_GDN}.kimi_gdn_linear_attn", "KimiGatedDeltaNetAttention"): ("_kda", "Kda"),
     ("vllm.models.inkling.nvidia.attention", "InklingAttention"): ("_inkling", "Inkling"),
+    ("vllm.models.deepseek_v32.attention", "DeepseekV32Attention"): ("_sparse_mla", "SparseMla"),
 }
 
 _logger = logging.getLogger("vllm.attnkit")  # vLLM shows only the loggers under its own
@@ -31,7 +32,7 @@ def register() -> None:
         return
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-    # vLLM's own registry does not cover Inkling. It would also have us import each layer's GPU
+    # vLLM's own registry covers only GDN and KDA. It would also have us import each layer's GPU
     # kernels in every process, for every model. A class that another plugin put there still wins.
     AttentionLayerBase.__new__ = staticmethod(_construct)
 
@@ -45,11 +46,14 @@ def _construct(kind: type, *_: Any, **__: Any) -> object:
 def decide(prefix: str, obstacle: str | None) -> bool:
     """Whether a layer runs on attnkit, which it logs."""
     import torch
+    from vllm import envs
     from vllm.platforms import current_platform
 
     device = "cpu" if current_platform.is_cpu() else current_platform.device_name
     if current_platform.is_cuda():
         device = f"cuda:{torch.cuda.current_device()}"
+    if envs.VLLM_BATCH_INVARIANT:
+        obstacle = "VLLM_BATCH_INVARIANT is set"
     if device not in attnkit.devices():
         obstacle = f"attnkit cannot use {device} here"
     if obstacle is None:
@@ -57,3 +61,15 @@ def decide(prefix: str, obstacle: str | None) -> bool:
     else:
         _logger.warning("attnkit leaves %s to vLLM: %s", prefix, obstacle)
     return obstacle is None
+
+
+def hold_in_fp32(*weights: Any) -> None:
+    """The kernels read small weights in fp32. Copies would miss those that are reloaded later."""
+    for weight in weights:
+        weight.data = weight.data.float()
+
+
+def mark_compiled_graphs(vllm_config: Any) -> None:
+    """This enters the key of vLLM's compile cache, whose graphs would otherwise bypass a layer."""
+    if isinstance(vllm_config.additional_config, dict):
+        vllm_config.additional_config["attnkit"] = attnkit.__version__
