@@ -18,6 +18,7 @@
 #include "attnkit/attnkit.hpp"
 #include "ops/arrays.hpp"
 #include "ops/binding.hpp"
+#include "parallel/agreement.hpp"
 #include "parallel_binding.hpp"
 #include "static_binding.hpp"
 
@@ -137,8 +138,13 @@ void bind_layer(nb::module_& module) {
                      const Ranks& ranks, bool partial_output) {
                     const std::string path(folder.c_str(), folder.size());
                     const nb::gil_scoped_release released;
+                    std::optional<Checkpoint> checkpoint;
+                    parallel::agree(context, ranks, [&] {
+                      checkpoint = Checkpoint::open(path);
+                      return std::string();
+                    });
                     return Layer::load(
-                        context, Checkpoint::open(path), index,
+                        context, checkpoint.value(), index,
                         {.dtype = parse_dtype(dtype), .partial_output = partial_output}, ranks);
                   })
       .def_prop_ro("kind", [](const Layer& self) { return self.info().kind; })

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/fail.hpp"
 #include "parallel/agreement.hpp"
 #include "parallel/host_communicator.hpp"
 
@@ -104,7 +105,16 @@ void bind_parallel(nb::module_& module) {
   nb::class_<Ranks>(module, "Ranks")
       .def(nb::init<Group, Group, Group, std::int64_t>(), nb::arg().none(), nb::arg().none(),
            nb::arg().none(), nb::arg())
-      .def("abort", parallel::abort_all, WithoutGil());
+      .def("abort", parallel::abort_all, WithoutGil())
+      .def(
+          "agree",
+          [](const Ranks& self, Context& context, const std::string& failure) {
+            parallel::agree(context, self, [&] {
+              require(failure.empty(), failure);
+              return std::string();
+            });
+          },
+          WithoutGil());
   nb::class_<Pieces>(module, "Pieces")
       .def("__init__",
            [](Pieces* self, Context& context, const Layer& layer,

@@ -20,6 +20,7 @@ from attnkit._arguments import (
 )
 from attnkit._devices import context_on, gpu_index
 from attnkit._request import Request
+from attnkit.parallel import _ALONE, Ranks
 
 _INT32_BYTES = 4
 _MOST_DRAFT_TOKENS = 63
@@ -32,6 +33,35 @@ class DeviceTable(NamedTuple):
     address: int
     memory: object
     stream: int = 0
+
+
+def _page_format(
+    layer: _core.Layer,
+    page_size: int | None,
+    kv_dtype: object,
+    scales: tuple[float, float],
+    q_scale: float | None,
+    quantise_index: bool,
+) -> tuple[int | None, str | None, float, float, float | None, bool]:
+    """Those arguments, checked, as the pool takes them."""
+    if not layer.paged and (page_size, kv_dtype, scales) != (None, None, (1, 1)):
+        raise ValueError(
+            f"page_size, kv_dtype, k_scale and v_scale do not apply to a {layer.kind} layer, "
+            "which caches no keys and values"
+        )
+    type_name = None if kv_dtype is None else cache_type_name("kv_dtype", kv_dtype)
+    quantise_index = boolean("quantise_index", quantise_index)
+    if not layer.top_k and (q_scale is not None or not quantise_index or type_name == BLOCK_SCALED):
+        raise ValueError(
+            f"q_scale, quantise_index and fp8_ds_mla are for sparse MLA, not a {layer.kind} layer"
+        )
+    return (
+        None if page_size is None else integer("page_size", page_size, 1, INT32_MAX),
+        type_name,
+        *scales,
+        None if q_scale is None else positive("q_scale", q_scale),
+        quantise_index,
+    )
 
 
 class Cache:
@@ -52,45 +82,26 @@ class Cache:
         draft_tokens: int = 0,
         deferred: bool = False,
         batch_invariant: bool = False,
+        ranks: Ranks = _ALONE,
     ) -> None:
-        self._sequences = integer("sequences", sequences, 1, INT32_MAX)
-        self._tokens = integer("tokens", tokens, 1, 2**63 - 1)
-        self._scales = (positive("k_scale", scales[0]), positive("v_scale", scales[1]))
-        if not layer.paged and (page_size, kv_dtype, self._scales) != (None, None, (1, 1)):
-            raise ValueError(
-                f"page_size, kv_dtype, k_scale and v_scale do not apply to a {layer.kind} layer, "
-                "which caches no keys and values"
+        with ranks._agreeing(layer.device):
+            self._sequences = integer("sequences", sequences, 1, INT32_MAX)
+            self._tokens = integer("tokens", tokens, 1, 2**63 - 1)
+            self._scales = (positive("k_scale", scales[0]), positive("v_scale", scales[1]))
+            page_format = _page_format(
+                layer, page_size, kv_dtype, self._scales, q_scale, quantise_index
             )
-        type_name = None if kv_dtype is None else cache_type_name("kv_dtype", kv_dtype)
-        quantise_index = boolean("quantise_index", quantise_index)
-        if not layer.top_k and (
-            q_scale is not None or not quantise_index or type_name == BLOCK_SCALED
-        ):
-            raise ValueError(
-                f"q_scale, quantise_index and fp8_ds_mla are for sparse MLA, "
-                f"not a {layer.kind} layer"
-            )
+            pages = None if pages is None else integer("pages", pages, 1, INT32_MAX)
+            draft_tokens = integer("draft_tokens", draft_tokens, 0, _MOST_DRAFT_TOKENS)
+            deferred = boolean("deferred", deferred) or draft_tokens > 0
         self._layer = layer
         # Every call reads these, and the layer would spell them anew each time.
         self._device, self._dtype, self._paged = layer.device, layer.dtype, layer.paged
         self._gpu, self._hidden_size = gpu_index(self._device), layer.hidden_size
         self._batch_invariant = batch_invariant
-        draft_tokens = integer("draft_tokens", draft_tokens, 0, _MOST_DRAFT_TOKENS)
         context = self._context()
-        self._pool = _core.Pool(
-            context,
-            layer,
-            self._sequences,
-            self._tokens,
-            None if page_size is None else integer("page_size", page_size, 1, INT32_MAX),
-            type_name,
-            *self._scales,
-            None if q_scale is None else positive("q_scale", q_scale),
-            quantise_index,
-            None if pages is None else integer("pages", pages, 1, INT32_MAX),
-            draft_tokens,
-            boolean("deferred", deferred) or draft_tokens > 0,
-        )
+        sizes = (self._sequences, self._tokens)
+        self._pool = _core.Pool(context, layer, *sizes, *page_format, pages, draft_tokens, deferred)
         self._lock = threading.Lock()
         self._recent_workspace: tuple[object, int] = (None, 0)
         self._recent_table: DeviceTable | None = None
@@ -183,7 +194,7 @@ class Cache:
         [value_heads, value_dim, key_dim]. Inkling has "keys" and "values", [tokens, kv_heads, dim]:
         those that later tokens will see. A static layer has only these two. Sparse MLA has
         "latent", [tokens, kv_lora_rank + qk_rope_head_dim], and if it owns an indexer "index",
-        [tokens, index_head_dim].
+        [tokens, index_head_dim]. A rank gives only its own heads and positions.
         """
         index = self._index(sequence)
         context = self._context()

@@ -1,8 +1,10 @@
 """A torch.distributed process group as a communicator."""
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
 import torch
@@ -12,6 +14,23 @@ from attnkit import _core
 from attnkit._devices import gpu_index
 
 _FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+# A group can have many communicators, and all must stop once its ranks are out of step.
+_FAILURES: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
+
+
+def abort(group: dist.ProcessGroup, error: BaseException) -> None:
+    _FAILURES.setdefault(group, ascii(error))
+
+
+@contextlib.contextmanager
+def _attempt(group: dist.ProcessGroup) -> Iterator[None]:
+    if group in _FAILURES:
+        raise RuntimeError(f"the group of ranks has failed: {_FAILURES[group]}")
+    try:
+        yield
+    except BaseException as error:
+        abort(group, error)
+        raise
 
 
 def communicator(group: dist.ProcessGroup, device: str) -> _core.Communicator:
@@ -29,12 +48,14 @@ def communicator(group: dist.ProcessGroup, device: str) -> _core.Communicator:
 
     def mover(collective: Callable[..., object]) -> Callable[[_core.Tensor, _core.Tensor], None]:
         def move(sent: _core.Tensor, received: _core.Tensor) -> None:
-            collective(view(received), view(sent), group=group)
+            with _attempt(group):
+                collective(view(received), view(sent), group=group)
 
         return move
 
     def add(values: _core.Tensor) -> None:
-        dist.all_reduce(view(values).view(_FLOATS[values.dtype]), group=group)
+        with _attempt(group):
+            dist.all_reduce(view(values).view(_FLOATS[values.dtype]), group=group)
 
     moves = mover(dist.all_gather_into_tensor), mover(dist.all_to_all_single)
     if on_nccl:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
@@ -29,13 +28,12 @@ from attnkit._devices import context_on, device_name
 from attnkit._hub import find_folder
 from attnkit._request import Request, save_points
 from attnkit._selection import Selection, checked_selection
-from attnkit.parallel import Pieces, Ranks
+from attnkit.parallel import _ALONE, Pieces, Ranks
 
 if TYPE_CHECKING:
     import torch
 
 _Rows = TypeVar("_Rows", NDArray[Any], "torch.Tensor")
-_ALONE = Ranks()
 
 
 def load_layer(
@@ -63,27 +61,19 @@ def load_layer(
     if not isinstance(ranks, Ranks | None):
         raise ValueError(f"ranks must be an attnkit.parallel.Ranks, got {type(ranks).__name__}")
     ranks = ranks or _ALONE
-    with _failing_together(ranks):
+    with ranks._aborting():
+        name = device_name(device)
+    with ranks._agreeing(name):
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"path must be a string or a path, got {path!r}")
         index = integer("index", index, 0, INT32_MAX)
         dtype = float_name("dtype", dtype)
         batch_invariant = boolean("batch_invariant", batch_invariant)
-        name = device_name(device)
         context = context_on(name, batch_invariant)
-        groups = ranks._native(name)
         folder = os.fsencode(find_folder(path, index, revision))
-        native = _core.Layer.load(context, folder, index, dtype, groups, ranks._partial_output)
+    groups = ranks._native(name)
+    native = _core.Layer.load(context, folder, index, dtype, groups, ranks._partial_output)
     return Layer(native, batch_invariant, ranks)
-
-
-@contextlib.contextmanager
-def _failing_together(ranks: Ranks) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        ranks._abort(error)
-        raise
 
 
 class Layer:
@@ -161,21 +151,21 @@ class Layer:
             q_scale: with such a cache, makes sparse MLA round its queries to FP8 too.
             quantise_index: if false, sparse MLA's indexer works in the layer's type, not in FP8.
         """
-        with _failing_together(self._ranks):
-            return Cache(
-                self._native,
-                sequences,
-                tokens,
-                page_size,
-                kv_dtype,
-                (k_scale, v_scale),
-                q_scale,
-                quantise_index,
-                pages=pages,
-                draft_tokens=draft_tokens,
-                deferred=deferred,
-                batch_invariant=self._batch_invariant,
-            )
+        return Cache(
+            self._native,
+            sequences,
+            tokens,
+            page_size,
+            kv_dtype,
+            (k_scale, v_scale),
+            q_scale,
+            quantise_index,
+            pages=pages,
+            draft_tokens=draft_tokens,
+            deferred=deferred,
+            batch_invariant=self._batch_invariant,
+            ranks=self._ranks,
+        )
 
     def cut(
         self,
@@ -189,9 +179,8 @@ class Layer:
             cuts: the lengths of some sequences' pieces: one for each rank, or for sparse MLA two.
                 An empty list keeps a sequence whole. By default the pieces are even.
         """
-        with _failing_together(self._ranks):
-            context = context_on(self.device, self._batch_invariant)
-            return Pieces(context, self._native, lengths, cuts)
+        context = context_on(self.device, self._batch_invariant)
+        return Pieces(context, self._native, lengths, cuts, self._ranks)
 
     @overload
     def __call__(
@@ -279,7 +268,7 @@ class Layer:
             parents: for each row, the earlier draft of its sequence that it follows, counted from
                 0, or -1 to follow the sequence itself. By default the drafts are chains.
         """
-        with _failing_together(self._ranks):
+        with self._ranks._aborting():
             rows = self._checked_rows(x, cache)
             tree = () if parents is None else integer_list("parents", parents)
             if parents is not None and len(tree) != rows:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from attnkit import _core
 from attnkit._arguments import INT32_MAX, boolean, integer, integer_list, positive
+from attnkit._devices import context_on
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -52,7 +54,7 @@ def mpi(group: int = 0, *, timeout: float = 60.0) -> Group:
 class Ranks:
     """The groups that a rank belongs to, for `load_layer`. Layers may share them.
 
-    All ranks make the same calls in the same order. After an error on any, the groups have failed.
+    All ranks make the same calls in the same order. An error in a step makes the groups fail.
 
     Args:
         tensor: shares out the heads.
@@ -91,13 +93,37 @@ class Ranks:
 
     def _abort(self, error: BaseException) -> None:
         """Or the other ranks would pair their call with this rank's next one."""
-        for native in (*self._by_device.values(), *self._own_groups()):
-            native.abort(ascii(error))
-
-    def _own_groups(self) -> Iterable[_core.Ranks]:
         for group in self._groups.values():
             if isinstance(group, Group):
-                yield _core.Ranks(group._native, None, None, 1)
+                _core.Ranks(group._native, None, None, 1).abort(ascii(error))
+            elif group is not None:
+                from attnkit import _distributed
+
+                _distributed.abort(group, error)
+
+    @contextlib.contextmanager
+    def _aborting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abort(error)
+            raise
+
+    @contextlib.contextmanager
+    def _agreeing(self, device: str) -> Iterator[None]:
+        """For work that exchanges nothing. If it fails on one rank, all raise and can go on."""
+        with self._aborting():
+            native, context = self._native(device), context_on(device, False)
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(ValueError):  # the echo of this one
+                native.agree(context, ascii(error))
+            raise
+        native.agree(context, "")
+
+
+_ALONE = Ranks()
 
 
 def _end_of(group: Group | ProcessGroup | None, device: str) -> _core.Communicator | None:
@@ -122,14 +148,16 @@ class Pieces:
         layer: _core.Layer,
         lengths: Iterable[SupportsIndex],
         cuts: Mapping[int, Iterable[SupportsIndex]] | None,
+        ranks: Ranks,
     ) -> None:
-        if not isinstance(cuts, Mapping | None):
-            raise ValueError(f"cuts must map sequences to lists of lengths, got {cuts!r}")
-        checked = {
-            integer("a key of cuts", sequence, 0, INT32_MAX): integer_list("a cut", cut)
-            for sequence, cut in (cuts or {}).items()
-        }
-        self._lengths = integer_list("lengths", lengths)
+        with ranks._agreeing(layer.device):
+            if not isinstance(cuts, Mapping | None):
+                raise ValueError(f"cuts must map sequences to lists of lengths, got {cuts!r}")
+            checked = {
+                integer("a key of cuts", sequence, 0, INT32_MAX): integer_list("a cut", cut)
+                for sequence, cut in (cuts or {}).items()
+            }
+            self._lengths = integer_list("lengths", lengths)
         self._native = _core.Pieces(context, layer, self._lengths, checked)
         self._rows = np.frombuffer(self._native.rows, np.int32)
 

@@ -56,8 +56,9 @@ void HostCommunicator::check_intents(std::span<const Intent> intents) {
   };
   for (std::size_t rank = 1; rank < intents.size(); ++rank) {
     if (intents[rank] == intents[0]) continue;
-    fail(ErrorKind::kInvalidArgument, "the ranks' calls differ: rank 0 is in ",
-         describe(intents[0]), ", but rank ", rank, " is in ", describe(intents[rank]));
+    // Not a refusal: the step has already changed the cache.
+    fail(ErrorKind::kDevice, "the ranks' calls differ: rank 0 is in ", describe(intents[0]),
+         ", but rank ", rank, " is in ", describe(intents[rank]));
   }
 }
 

@@ -3,6 +3,7 @@
 failing_rank.py mpi|gloo MODEL HOW
 """
 
+import contextlib
 import datetime
 import os
 import sys
@@ -30,11 +31,22 @@ def does(mistake):
     return rank == 1 and how == mistake
 
 
-try:
+def load():
+    path = "/none" if does("path") else model
     dtype = "float16" if does("settings") else "float32"
     ranks = attnkit.parallel.Ranks(tensor=group)
-    layer = attnkit.load_layer(model, 1, device="cpu", dtype=dtype, ranks=ranks)
-    cache = layer.new_cache(tokens=9)
+    layer = attnkit.load_layer(path, 1, device="cpu", dtype=dtype, ranks=ranks)
+    return layer, layer.new_cache(tokens=9)
+
+
+try:
+    layer, cache = load()
+    if how == "skip":  # the second goes on to a layer whose sum has the same size
+        later = load()
+        if rank == 1:
+            with contextlib.suppress(ValueError):
+                layer(None, cache)
+            layer, cache = later
     if does("silence"):
         time.sleep(TIMEOUT + 1)
         raise TimeoutError("overslept")

@@ -134,9 +134,26 @@ def test_a_mistake_on_one_rank_reaches_the_other(gdn, stage):
 
     bystander, culprit = (it.exception() for it in on_threads(2, "prefill", work))
     assert isinstance(culprit, ValueError)
-    assert isinstance(bystander, RuntimeError)
+    assert isinstance(bystander, RuntimeError if stage in ("call", "rows") else ValueError)
     assert "rank 1 failed" in str(bystander)
     assert str(culprit)[:12] in str(bystander)
+
+
+def test_groups_outlast_a_failure_to_set_up(gdn, tmp_path):
+    (tmp_path / "config.json").write_text("{")
+
+    def work(ranks):
+        for bad in ("/none", tmp_path):
+            path = bad if ranks._groups["tensor"].rank == 1 else gdn.folder
+            with pytest.raises(ValueError, match=r"/none|config\.json"):
+                attnkit.load_layer(path, 1, device="cpu", ranks=ranks)
+        layer = attnkit.load_layer(gdn.folder, 1, device="cpu", dtype="float32", ranks=ranks)
+        with pytest.raises(ValueError, match="tokens"):
+            layer.new_cache(tokens=0)
+        return layer(gdn.input(9), layer.new_cache(tokens=9))
+
+    for future in on_threads(2, "tensor", work):
+        assert_close(future.result(), gdn.expected(9).output, "float32")
 
 
 def test_bad_arguments(gdn):

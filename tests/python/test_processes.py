@@ -112,6 +112,8 @@ def test_the_torchrun_example(request, family, count, flags):
         ("mpi", "length", "the ranks' calls differ"),
         ("mpi", "width", "rank 1 failed: .*hidden_size"),
         ("mpi", "silence", "did not answer within 3 s"),
+        ("gloo", "path", "rank 1 failed: .*/none"),
+        ("gloo", "skip", "RuntimeError"),
         ("gloo", "length", "the ranks' calls differ"),
         ("gloo", "silence", "Timed out waiting 3000ms"),
     ],

@@ -148,3 +148,12 @@ def test_a_layer_that_stays_with_vllm(part, field, value, reason, deepseek, vllm
     with pytest.raises(NotImplementedError, match="not supported on CPU"):  # vLLM's own back end
         another_layer(config, f"{field}.layers.0.self_attn")
     assert vllm_log[0].endswith(reason)
+
+
+def test_a_layer_follows_an_earlier_one_to_vllm(deepseek, vllm_log, monkeypatch):
+    config = deepseek.llm_engine.vllm_config
+    earlier = config.compilation_config.static_forward_context["model.layers.0.self_attn.attn"]
+    monkeypatch.setattr(earlier, "on_attnkit", False)
+    with pytest.raises(NotImplementedError, match="not supported on CPU"):
+        another_layer(config, "drafter.layers.2.self_attn")
+    assert vllm_log[0].endswith("an earlier layer stays there")

@@ -21,7 +21,8 @@ def _obstacle(vllm_config: Any, config: Any, backend: Any) -> str | None:
     """The same for every layer of a model, since they pass selections on."""
     parallel, drafting = vllm_config.parallel_config, vllm_config.speculative_config
     cache_type = vllm_config.cache_config.cache_dtype
-    if backend := backend or vllm_config.attention_config.backend:
+    for_drafts = drafting and drafting.attention_backend
+    if backend := backend or vllm_config.attention_config.backend or for_drafts:
         return f"the back end {backend} was asked for"
     for name, size in _SIZES.items():
         if getattr(config, name) != size:
@@ -35,6 +36,10 @@ def _obstacle(vllm_config: Any, config: Any, backend: Any) -> str | None:
     has_drafter = drafting and drafting.draft_model_config not in (None, vllm_config.model_config)
     if has_drafter and drafting.method != "mtp":
         return "beside a draft model, its two caches may not share a block table"
+    # vLLM hides the model's back end from a layer that predicts further tokens.
+    earlier = vllm_config.compilation_config.static_forward_context.values()
+    if any(isinstance(it, SparseMla) and not getattr(it, "on_attnkit", True) for it in earlier):
+        return "an earlier layer stays there"
     return None
 
 
