@@ -88,9 +88,7 @@ class Cache:
             self._sequences = integer("sequences", sequences, 1, INT32_MAX)
             self._tokens = integer("tokens", tokens, 1, 2**63 - 1)
             self._scales = (positive("k_scale", scales[0]), positive("v_scale", scales[1]))
-            page_format = _page_format(
-                layer, page_size, kv_dtype, self._scales, q_scale, quantise_index
-            )
+            form = _page_format(layer, page_size, kv_dtype, self._scales, q_scale, quantise_index)
             pages = None if pages is None else integer("pages", pages, 1, INT32_MAX)
             draft_tokens = integer("draft_tokens", draft_tokens, 0, _MOST_DRAFT_TOKENS)
             deferred = boolean("deferred", deferred) or draft_tokens > 0
@@ -100,8 +98,8 @@ class Cache:
         self._gpu, self._hidden_size = gpu_index(self._device), layer.hidden_size
         self._batch_invariant = batch_invariant
         context = self._context()
-        sizes = (self._sequences, self._tokens)
-        self._pool = _core.Pool(context, layer, *sizes, *page_format, pages, draft_tokens, deferred)
+        settings = (self._sequences, self._tokens, *form, pages, draft_tokens, deferred)
+        self._pool = _core.Pool(context, layer, *settings)
         self._lock = threading.Lock()
         self._recent_workspace: tuple[object, int] = (None, 0)
         self._recent_table: DeviceTable | None = None

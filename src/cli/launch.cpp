@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <initializer_list>
 #include <iostream>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "parallel/agreement.hpp"
@@ -53,7 +54,7 @@ bool move_to_nccl(Member& member) {
     if (member.leads()) std::cerr << "attnkit: note: " << error.what() << "\n";
     return false;
   }
-  member.ranks = moved;
+  member.ranks = std::move(moved);
   return true;
 }
 

@@ -83,6 +83,7 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer, publi
     return sparse_cache_spec(config_, options, working_type_);
   }
 
+  using LayerBody::forward;
   void forward(Step& step, Context& context, const LayerCall& given) const override {
     SparseMlaCall call = checked_call(step, given);
     const std::int64_t rows = call.input.size(0);

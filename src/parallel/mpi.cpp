@@ -167,10 +167,8 @@ class MpiCommunicator final : public parallel::HostCommunicator {
 };
 
 }  // namespace
-}  // namespace attnkit
 
-extern "C" attnkit::Communicator* attnkit_mpi_communicator(const attnkit::MpiOptions* options) {
-  using namespace attnkit;
+extern "C" Communicator* attnkit_mpi_communicator(const MpiOptions* options) {
   start_mpi();
   MPI_Comm parent = options->parent ? MPI_Comm_f2c(*options->parent) : MPI_COMM_WORLD;
   require(parent != MPI_COMM_NULL && parent != MPI_Comm(), "MPI has no communicator ",
@@ -186,3 +184,5 @@ extern "C" attnkit::Communicator* attnkit_mpi_communicator(const attnkit::MpiOpt
   check(MPI_Comm_size(comm, &size), "count the ranks");
   return new MpiCommunicator(rank, size, comm, options->timeout);
 }
+
+}  // namespace attnkit

@@ -113,30 +113,30 @@ void commit_slots(PoolState& pool, Context& context, std::span<const std::int64_
 SequencePool::Plan SequencePool::plan_drafts(std::span<const std::int64_t> lengths,
                                              std::span<const std::int64_t> parents,
                                              bool for_graph) const {
-  using namespace pooling;
-  const PoolState& pool = state();
+  const detail::PoolState& pool = state();
   pool.check_settled();
   const std::int64_t rows = pool.check_lengths(lengths);
-  for (std::int64_t i = 0; i < std::ssize(lengths); ++i) check_draft_count(pool, i, lengths[i]);
-  const std::vector<std::int64_t> chained = chains(lengths);
+  for (std::int64_t i = 0; i < std::ssize(lengths); ++i)
+    pooling::check_draft_count(pool, i, lengths[i]);
+  const std::vector<std::int64_t> chained = pooling::chains(lengths);
   if (parents.empty()) parents = chained;
   require(std::ssize(parents) == rows, "parents must have one entry for each of the ", rows,
           " drafts, got ", parents.size());
 
-  auto call = std::make_shared<PlannedCall>(
-      PlannedCall{pool.books, std::make_shared<Books>(*pool.books), for_graph});
-  auto drafts = std::make_shared<Drafts>();
-  Paths paths(*call, rows);
-  std::vector<Share> shares;
+  auto call = std::make_shared<detail::PlannedCall>(
+      detail::PlannedCall{pool.books, std::make_shared<pooling::Books>(*pool.books), for_graph});
+  auto drafts = std::make_shared<pooling::Drafts>();
+  pooling::Paths paths(*call, rows);
+  std::vector<pooling::Share> shares;
   for (std::int64_t i = 0, row = 0; i < std::ssize(lengths); row += lengths[i++]) {
-    const Tree tree{i, row, parents.subspan(row, lengths[i])};
-    Nodes& nodes = drafts->nodes.emplace_back(nodes_of(pool, tree));
+    const pooling::Tree tree{i, row, parents.subspan(row, lengths[i])};
+    pooling::Nodes& nodes = drafts->nodes.emplace_back(pooling::nodes_of(pool, tree));
     if (pool.paging) paths.add(tree, nodes);
     if (!nodes.empty()) shares.push_back({i, pool.books->lengths[i], lengths[i]});
   }
   if (rows > 0 && pool.paging) paths.finish(pool);
   if (rows > 0 && !pool.paging) {
-    Pass& pass = add_pass(pool, shares, /*drafts=*/true, *call);
+    pooling::Pass& pass = pooling::add_pass(pool, shares, /*drafts=*/true, *call);
     pass.parents = call->append(parents, std::identity());
     drafts->pass = pass;
     drafts->table = call->table;
@@ -147,19 +147,19 @@ SequencePool::Plan SequencePool::plan_drafts(std::span<const std::int64_t> lengt
 }
 
 void SequencePool::commit(Context& context, std::span<const std::int64_t> kept) {
-  using namespace pooling;
-  PoolState& pool = state();
+  detail::PoolState& pool = state();
   pool.check_device(context);
   require(pool.books->drafts != nullptr, "commit: there are no drafts; call verify first");
   require(std::ssize(kept) == pool.options.sequences, "kept must have one entry for each of the ",
           "cache's ", pool.options.sequences, " sequences, got ", kept.size());
-  auto books = std::make_shared<Books>(*pool.books);
+  auto books = std::make_shared<pooling::Books>(*pool.books);
   for (std::int64_t i = 0; i < std::ssize(kept); ++i) {
-    const Nodes& nodes = pool.books->drafts->nodes[i];
+    const pooling::Nodes& nodes = pool.books->drafts->nodes[i];
     require(kept[i] >= 0 && kept[i] <= std::ssize(nodes), "kept[", i, "] must be from 0 to the ",
             nodes.size(), " drafts of that sequence, got ", kept[i]);
     if (nodes.empty()) continue;
-    const Drafts::Node last = kept[i] > 0 ? nodes[kept[i] - 1] : Drafts::Node{0, i};
+    const pooling::Drafts::Node last =
+        kept[i] > 0 ? nodes[kept[i] - 1] : pooling::Drafts::Node{0, i};
     pool.branch(*books, i, last.holder, books->lengths[i] + last.depth);
   }
   books->drafts = nullptr;
@@ -167,7 +167,7 @@ void SequencePool::commit(Context& context, std::span<const std::int64_t> kept) 
     books->kv_pages.resize(pool.options.sequences);
     books->conv_pages.resize(pool.options.sequences);
   } else {
-    commit_slots(pool, context, kept);
+    pooling::commit_slots(pool, context, kept);
   }
   pool.adopt(context, std::move(books));
 }

@@ -177,15 +177,14 @@ Batch Pass::batch(const Tensor& table) const {
 
 SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, bool for_graph,
                                       std::span<const SavePoint> saves) const {
-  using namespace pooling;
-  const PoolState& pool = state();
+  const detail::PoolState& pool = state();
   pool.check_settled();
   pool.check_lengths(lengths);
   require(!for_graph || saves.empty(), "a plan for a graph takes no save points");
-  auto call = std::make_shared<PlannedCall>(
-      PlannedCall{pool.books, std::make_shared<Books>(*pool.books), for_graph});
-  add_saves(pool, lengths, saves, *call);
-  std::vector<Share> shares;
+  auto call = std::make_shared<detail::PlannedCall>(
+      detail::PlannedCall{pool.books, std::make_shared<pooling::Books>(*pool.books), for_graph});
+  pooling::add_saves(pool, lengths, saves, *call);
+  std::vector<pooling::Share> shares;
   std::int64_t room = pool.pass_tokens();
   for (std::int64_t sequence = 0; sequence < std::ssize(lengths); ++sequence) {
     pool.check_room(sequence, lengths[sequence]);
@@ -193,7 +192,7 @@ SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, boo
       // Cuts can change the rounding, so a sequence's own length alone decides them.
       const std::int64_t length = std::min(lengths[sequence] - done, pool.pass_tokens());
       if (length > room) {
-        add_counted_pass(pool, shares, *call);
+        pooling::add_counted_pass(pool, shares, *call);
         shares.clear();
         room = pool.pass_tokens();
       }
@@ -202,7 +201,7 @@ SequencePool::Plan SequencePool::plan(std::span<const std::int64_t> lengths, boo
       room -= length;
     }
   }
-  if (!shares.empty()) add_counted_pass(pool, shares, *call);
+  if (!shares.empty()) pooling::add_counted_pass(pool, shares, *call);
   return Plan(std::move(call));
 }
 

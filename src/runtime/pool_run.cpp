@@ -171,26 +171,27 @@ std::size_t path_workspace_bytes(const PoolState& pool, Context& context, std::i
 
 void SequencePool::run(Context& context, const Plan& plan, const Tensor& table, const Tensor& input,
                        const Tensor& output, const Selection& selection) const {
-  using namespace pooling;
-  const PoolState& pool = state();
+  const detail::PoolState& pool = state();
   parallel::abort_on_failure(context, pool.layer.ranks(), [&] {
-    const PlannedCall& call = current(pool, plan.call_);
-    const Operands operands{input, output, selection};
-    check_shapes(pool, context, call, table, operands);
+    const detail::PlannedCall& call = pooling::current(pool, plan.call_);
+    const pooling::Operands operands{input, output, selection};
+    pooling::check_shapes(pool, context, call, table, operands);
     if (call.passes.empty()) return;
     plan_step(
-        context, [&](const Step& step) { check_operands(pool, step, call, table, operands); },
+        context,
+        [&](const Step& step) { pooling::check_operands(pool, step, call, table, operands); },
         /*has_data=*/true);
     if (call.sources.count > 0) {
-      run_paths(pool, context, call, table, operands);
+      pooling::run_paths(pool, context, call, table, operands);
       return;
     }
     // Whatever else a later pass would refuse, the first one refuses too.
     if (call.passes.size() > 1) {
-      require_workspace(ContextState::of(context), "forward", workspace_bytes(context, call.rows));
+      require_workspace(detail::ContextState::of(context), "forward",
+                        workspace_bytes(context, call.rows));
     }
-    for (const Pass& pass : call.passes)
-      run_pass(pool, context, pass, table, operands, call.pieces);
+    for (const pooling::Pass& pass : call.passes)
+      pooling::run_pass(pool, context, pass, table, operands, call.pieces);
   });
 }
 

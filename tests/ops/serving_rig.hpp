@@ -17,6 +17,8 @@ Piece saving(Piece piece, const std::vector<Save>& checkpoints);
 class ServingRig {
  public:
   ServingRig(Context& context, const Config& config);
+  ServingRig(const ServingRig&) = delete;
+  ServingRig& operator=(const ServingRig&) = delete;
 
   Inputs random_inputs(int tokens);
 

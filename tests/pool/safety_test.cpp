@@ -92,7 +92,7 @@ TEST_P(Safety, ColdStart) {
         "cd '", home.path().string(), "' && ATTNKIT_TEST_COLD=1 PATH=/nowhere HOME=\"$PWD\" ",
         "XDG_CACHE_HOME=\"$PWD\" TMPDIR=\"$PWD\" /proc/", getpid(),
         "/exe --gtest_brief=1 --gtest_filter=Safety.ColdStart/", GetParam().name);
-    EXPECT_EQ(std::system(command.c_str()), 0);
+    EXPECT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
     for (const auto& entry : fs::recursive_directory_iterator(home.path())) {
       EXPECT_TRUE(entry.is_directory()) << entry.path() << " was written";
     }

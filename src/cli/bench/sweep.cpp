@@ -40,7 +40,7 @@ BenchCase shaped(BenchCase c, int sequences, int length, int context) {
 }
 
 void add_core(std::vector<Plan>& plans, const std::string& family, const BenchCase& base) {
-  const auto add = [&](const char* axis, int largest, auto case_at) {
+  const auto add = [&](const char* axis, int largest, const auto& case_at) {
     plans.push_back({concat(family, "-", axis), largest,
                      [=](SweepCalls& calls, int size) { return calls.core(case_at(size)); }});
   };

@@ -15,7 +15,8 @@ template <class T, bool kPerChannel>
 __global__ void __launch_bounds__(kPrepareThreads, kPerChannel ? 4 : 3)
     prepare(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared[];
-  __builtin_assume(threadIdx.x < kPrepareThreads);
+  const unsigned thread = threadIdx.x;
+  __builtin_assume(thread < kPrepareThreads);
   // The kernel before is the recurrent one, which serves other sequences. Only a spare block waits
   // for it, on behalf of later kernels.
   if (blockIdx.x + 1 == gridDim.x) return wait_for_earlier_kernels();

@@ -26,7 +26,7 @@ namespace attnkit::cuda::ptx {
 template <bool kAccumulate>
 __device__ __forceinline__ void wgmma_fp8_m64n64k32(float (&d)[32], const std::uint32_t (&a)[4],
                                                     std::uint64_t b) {
-  if constexpr (kAccumulate) {
+  if constexpr (kAccumulate) {  // NOLINT(bugprone-branch-clone): the constraints differ
     ATTNKIT_WGMMA("+f");
   } else {
     ATTNKIT_WGMMA("=f");

@@ -99,8 +99,9 @@ class Scorer {
   __device__ __forceinline__ static Sums weigh(float (&dots)[kDots], const float4 (&weights)[4]) {
     ptx::wgmma_wait<kPending>();
 #pragma unroll
-    for (int i = 0; i < kDots; ++i)
-      ptx::pin(dots[i]);  // NOLINT(modernize-loop-convert): see tile::pin
+    for (int i = 0; i < kDots; ++i) {  // NOLINT(modernize-loop-convert): see tile::pin
+      ptx::pin(dots[i]);
+    }
     Sums sums = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
