@@ -112,8 +112,9 @@ class Ranks:
     @contextlib.contextmanager
     def _agreeing(self, device: str) -> Iterator[None]:
         """For work that exchanges nothing. If it fails on one rank, all raise and can go on."""
+        native = self._native(device)
         with self._aborting():
-            native, context = self._native(device), context_on(device, False)
+            context = context_on(device, False)
         try:
             yield
         except Exception as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import attnkit
@@ -167,17 +168,33 @@ def test_bad_arguments(gdn):
         gdn.load("cpu").cut([8])
 
 
-def test_a_process_group_on_nccl(gdn, gpu, tmp_path):
-    """NCCL takes one rank for each GPU."""
-    import torch.distributed as dist
+@pytest.fixture
+def lone_process_group(tmp_path):
+    """Gives a function that starts a group of one rank, as NCCL takes only one for each GPU."""
 
-    dist.init_process_group("nccl", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
-    try:
-        ranks = parallel.Ranks(tensor=dist.group.WORLD, prefill=dist.group.WORLD)
+    def start(backend):
+        dist.init_process_group(backend, f"file://{tmp_path / 'store'}", rank=0, world_size=1)
+        return parallel.Ranks(tensor=dist.group.WORLD, prefill=dist.group.WORLD)
+
+    yield start
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def assert_runs_in_pieces(gdn, device, ranks):
+    layer = attnkit.load_layer(gdn.folder, 1, device=device, ranks=ranks)
+    y = layer(for_layer(layer, gdn.input(40)), layer.new_cache(tokens=40), layer.cut([40]))
+    assert_close(y, gdn.expected(40).output, "bfloat16")
+
+
+def test_a_process_group_on_nccl(gdn, gpu, lone_process_group):
+    assert_runs_in_pieces(gdn, gpu, lone_process_group("nccl"))
+
+
+def test_a_process_group_outlasts_a_device_that_it_cannot_serve(gdn, lone_process_group):
+    ranks = lone_process_group("gloo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
         with pytest.raises(ValueError, match="cannot serve a layer on cpu"):
             attnkit.load_layer(gdn.folder, 1, device="cpu", ranks=ranks)
-        layer = attnkit.load_layer(gdn.folder, 1, device=gpu, ranks=ranks)
-        y = layer(for_layer(layer, gdn.input(40)), layer.new_cache(tokens=40), layer.cut([40]))
-        assert_close(y, gdn.expected(40).output, "bfloat16")
-    finally:
-        dist.destroy_process_group()
+    assert_runs_in_pieces(gdn, "cpu", ranks)
