@@ -77,6 +77,9 @@ def decode_steps(folder: str, device: str, convert: Convert) -> tuple[Call, Call
     selection = _core.Selection(None, False, False)
 
     def bare(_held: object = (workspace, table, x, y)) -> None:
+        if device == "cpu":
+            pool.forward(context, lengths, views[0], views[1], selection, ())
+            return
         # Without a commit the plan stays the same, and so the table stays true.
         pool.run(context, pool.plan(lengths, False, ()), at, views[0], views[1], selection, False)
 

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
+#include "host_step.hpp"
 #include "ops/arrays.hpp"
 #include "ops/binding.hpp"
 #include "parallel/agreement.hpp"
@@ -269,6 +270,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_parallel(module);
   attnkit::bind_layer(module);
   attnkit::bind_pool(module);
+  attnkit::bind_host_step(module);
   attnkit::bind_static(module);
   attnkit::bind_operations(module);
   module.def("version", attnkit::version);

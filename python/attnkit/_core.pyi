@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import overload
+from typing import Any, overload
 
 class UnsupportedError(ValueError, RuntimeError): ...
 
@@ -184,6 +184,10 @@ class Pool:
         commit: bool,
         /,
     ) -> None: ...
+
+class HostStep:
+    def __init__(self, pool: Pool, layer: Layer, batch_invariant: bool, /) -> None: ...
+    def run(self, x: Any, lengths: object, empty_like: Callable[[Any], Any], /) -> Any: ...
 
 class Checkpoint:
     @staticmethod

@@ -1,5 +1,6 @@
 """Runs a layer, on any device, on arrays in host memory."""
 
+import sys
 import threading
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -39,6 +40,19 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
+
+
+def forward_plain(cache: Cache, x: Any, lengths: object) -> Any:
+    """The short way for unchecked arguments. It gives None, and does nothing, unless the layer is
+    on the CPU, `x` is contiguous rows of its type, and `lengths` is a valid list or None."""
+    step = cache._host_step
+    if step is None:
+        return None
+    library = np if type(x) is np.ndarray else sys.modules.get("torch")
+    if library is None or (library is not np and type(x) is not getattr(library, "Tensor", None)):
+        return None
+    with cache._lock:
+        return step.run(x, lengths, library.empty_like)
 
 
 def forward(

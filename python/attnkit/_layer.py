@@ -240,6 +240,11 @@ class Layer:
             ValueError: for bad input. The cache is then unchanged.
         """
         try:  # a context manager would add a microsecond to every call
+            plain = save is None and indices is None and reuse is False and force_sparse is False
+            if plain and type(cache) is Cache and cache._layer is self._native:
+                y = _host.forward_plain(cache, x, lengths)
+                if y is not None:
+                    return y
             rows = self._checked_rows(x, cache)
             if isinstance(lengths, Pieces):
                 request = _request_for(lengths, cache, rows, save)

@@ -87,3 +87,22 @@ def test_lengths_in_any_container(gdn, container):
     y = layer(gdn.input(TOKENS), cache, lengths=container([0, TOKENS]))
     assert cache.lengths == [0, TOKENS]
     assert_close(y, gdn.expected(TOKENS).output, "float32")
+
+
+def general_way_is_closed(*_):
+    pytest.fail("a plain call on the CPU took the general way")
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.numpy, torch.clone, torch.Tensor.requires_grad_])
+def test_the_short_way_gives_the_bits_of_the_general_one(model, kind, monkeypatch):
+    layer = model.load("cpu")
+    short, general = (layer.new_cache(sequences=2, tokens=TOKENS) for _ in range(2))
+    for lengths in ([1, 0], [12, 7], (1, 1)):
+        x = kind(model.input(sum(lengths)).clone())
+        expected = layer(x, general, iter(lengths))
+        with monkeypatch.context() as patch:
+            patch.setattr("attnkit._layer._run", general_way_is_closed)
+            y = layer(x, short, lengths)
+        assert type(y) is type(x)
+        np.testing.assert_array_equal(y, expected)  # which refuses a tensor with a gradient
+    assert short.lengths == general.lengths == [14, 8]

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace attnkit {
+
+/// A layer's most common call on the CPU, with its checks and views.
+void bind_host_step(nanobind::module_& module);
+
+}  // namespace attnkit
