@@ -103,6 +103,8 @@ class AttentionLoop {
 #if HWY_TARGET == HWY_AVX3
     if (shape.target == Target::kAmx && AmxProducts::takes(dim_, value_dim_)) {
       amx_.emplace(arena, shape.rows(), dim_, value_dim_);
+    } else if (shape.target == Target::kAvx512Bf16 && dim_ % 2 == 0) {
+      query_pairs_ = skewed_matrix(arena, shape.rows(), dim_ / 2);
     }
 #endif
   }
@@ -117,11 +119,13 @@ class AttentionLoop {
         store(hn::Mul(load(query + i), splat(scale)), query + i);
       }
     }
-#if HWY_TARGET == HWY_AVX3
     scale_ = scale;
-    amx_has_queries_ = amx_ && !direct_ && q.dtype == DType::kBF16;
-    for (int row = 0; amx_has_queries_ && row < tile.rows(); ++row) {
-      amx_->stage_query(row, tile.in(q, row).data);
+#if HWY_TARGET == HWY_AVX3
+    has_bf16_queries_ = !direct_ && q.dtype == DType::kBF16;
+    for (int row = 0; has_bf16_queries_ && row < tile.rows(); ++row) {
+      const void* const query = tile.in(q, row).data;
+      if (amx_) amx_->stage_query(row, query);
+      if (query_pairs_) std::memcpy((*query_pairs_)[row], query, dim_ * sizeof(Bf16));
     }
 #endif
   }
@@ -134,7 +138,7 @@ class AttentionLoop {
     dtype_ = keys.dtype();
 #if HWY_TARGET == HWY_AVX3
     std::optional<amx::Session> session;
-    if (amx_has_queries_ && dtype_ == DType::kBF16) session.emplace();
+    if (amx_ && scores_in_bf16()) session.emplace();
 #endif
     int origin = range.begin - range.begin % kBlockKeys;
     BlockRows* current = &located_[0];
@@ -202,13 +206,26 @@ class AttentionLoop {
 
   void score_staged(const BlockRows& block, KeyRange all_columns) {
     const KeyRange staged = all_columns.whole_vectors();
-    for (int first = 0; first < dim_; first += kPanelChannels) {
-      const RowList keys = list(block.keys, staged, first, std::min(kPanelChannels, dim_ - first));
-      transpose_rows(keys, corner(panel_, 0, staged.begin));
+#if HWY_TARGET == HWY_AVX3
+    if (query_pairs_ && scores_in_bf16()) {
+      RowList pairs = list(block.keys, staged, 0, dim_ / 2);
+      pairs.dtype = DType::kF32;  // which is moved bit for bit
+      score_panels<PairProduct>(*query_pairs_, pairs, staged.begin);
+      return;
+    }
+#endif
+    score_panels<FloatInputs>(queries_, list(block.keys, staged, 0, dim_), staged.begin);
+  }
+
+  template <class Product>
+  void score_panels(const Matrix& queries, RowList keys, int first_column) {
+    for (const int depth = keys.dim; keys.first < depth; keys.first += kPanelChannels) {
+      keys.dim = std::min(kPanelChannels, depth - keys.first);
+      transpose_rows(keys, corner(panel_, 0, first_column));
       for_each_run(std::mem_fn(&KeyRange::whole_vectors), [&](int row, int rows, KeyRange columns) {
-        multiply({corner(logits_, row, columns.begin), corner(queries_, row, first),
-                  corner(panel_, 0, columns.begin), rows, keys.dim, columns.size(),
-                  /*adds=*/first > 0, &ahead_});
+        multiply<Product>({corner(logits_, row, columns.begin), corner(queries, row, keys.first),
+                           corner(panel_, 0, columns.begin), rows, keys.dim, columns.size(),
+                           /*adds=*/keys.first > 0, &ahead_, scale_});
       });
     }
   }
@@ -249,6 +266,8 @@ class AttentionLoop {
   }
 
 #if HWY_TARGET == HWY_AVX3
+  bool scores_in_bf16() const { return has_bf16_queries_ && dtype_ == DType::kBF16; }
+
   // Calls `body(first row, rows)` for each strip in which some row sees the block.
   template <class Body>
   void for_each_strip(const Body& body) {
@@ -284,8 +303,8 @@ class AttentionLoop {
   }
 
   std::optional<AmxProducts> amx_;
-  bool amx_has_queries_ = false;
-  float scale_ = 0;
+  std::optional<Matrix> query_pairs_;  // unscaled
+  bool has_bf16_queries_ = false;
 #endif
 
   int dim_;
@@ -295,6 +314,7 @@ class AttentionLoop {
   Matrix logits_;
   Matrix panel_;
   QueryTile tile_{};
+  float scale_ = 0;
   bool direct_ = false;
   DType dtype_ = DType::kF32;
   std::array<BlockRows, 2> located_;

@@ -1,4 +1,5 @@
-// The matrix product behind scores, biases and outputs, on operands that are already fp32.
+// The matrix product behind scores, biases and outputs. An operand's entries are fp32, or for a
+// PairProduct two bf16 values each.
 #if defined(ATTNKIT_CPU_ATTENTION_PRODUCT_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ATTNKIT_CPU_ATTENTION_PRODUCT_INL
 #undef ATTNKIT_CPU_ATTENTION_PRODUCT_INL
@@ -6,6 +7,7 @@
 #define ATTNKIT_CPU_ATTENTION_PRODUCT_INL
 #endif
 
+#include <type_traits>
 #include <utility>
 
 #include "cpu/attention_rows-inl.hpp"
@@ -22,9 +24,10 @@ struct MatrixProduct {
   int columns;  // a multiple of kLanes
   bool adds;
   Lookahead* ahead = nullptr;
+  float pair_scale = 1;  // of a product of pairs, which could not hold it without rounding
 };
 
-template <int kRows, int kVectors>
+template <class Product, int kRows, int kVectors>
 HWY_NOINLINE void multiply_register_tile(const MatrixProduct& product, int row, int column) {
   Vec sums[kRows][kVectors];
   // Unrolled early, these loops let the compiler keep the sums out of memory altogether.
@@ -37,28 +40,33 @@ HWY_NOINLINE void multiply_register_tile(const MatrixProduct& product, int row, 
     for (int c = 0; c < kVectors; ++c) factors[c] = load(right[i] + c * kLanes);
     for (int r = 0; r < kRows; ++r) {
       const Vec factor = splat(left[r][i]);
-      for (int c = 0; c < kVectors; ++c) sums[r][c] = hn::MulAdd(factor, factors[c], sums[r][c]);
+      for (int c = 0; c < kVectors; ++c) {
+        sums[r][c] = Product::mul_add(factor, factors[c], sums[r][c]);
+      }
     }
   }
   const Matrix result = corner(product.result, row, column);
   const bool adds = product.adds;
+  const Vec scale = splat(product.pair_scale);
 #pragma GCC unroll 32
   for (int at = 0; at < kRows * kVectors; ++at) {
-    const Vec sum = sums[at / kVectors][at % kVectors];
+    Vec sum = sums[at / kVectors][at % kVectors];
+    if constexpr (!std::is_same_v<Product, FloatInputs>) sum = hn::Mul(sum, scale);
     float* to = result[at / kVectors] + at % kVectors * kLanes;
     store(adds ? hn::Add(load(to), sum) : sum, to);
   }
 }
 
-template <int... kIndex>
+template <class Product, int... kIndex>
 constexpr auto list_register_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{
-      &multiply_register_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+      &multiply_register_tile<Product, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
-inline void multiply(const MatrixProduct& product) {
+template <class Product = FloatInputs>
+void multiply(const MatrixProduct& product) {
   static constexpr auto kTiles =
-      list_register_tiles(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+      list_register_tiles<Product>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   for (int column = 0; column < product.columns; column += kTileVectors * kLanes) {
     const int vectors = std::min(kTileVectors, (product.columns - column) / kLanes);
     for (int row = 0; row < product.rows;) {

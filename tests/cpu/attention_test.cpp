@@ -89,6 +89,16 @@ TEST_P(CpuAttention, ThreadCountChangesNoBit) {
   }
 }
 
+TEST_P(CpuAttention, Bf16HeadsOfPartPairsVectorsAndPanels) {
+  for (const int dim : {2, 41, 42, 128, 130, 256}) {
+    SCOPED_TRACE(dim);
+    AttentionCase c = mixed_case();
+    c.dim = dim;
+    c.dtype = DType::kBF16;
+    checked_results<AttentionRig>(c, 2);
+  }
+}
+
 TEST_P(CpuAttention, ThreadCountChangesNoBitOfThePreparation) {
   const PrepareCase c{.batch = {{{70, 5}, {1, 30}, {0, 4}, {33, 0}}},
                       .dtype = DType::kF32,
