@@ -106,10 +106,7 @@ class Cache:
         self._captured_lengths: set[tuple[int, ...]] = set()
         self._lasting_tables: dict[tuple[int, ...], DeviceTable] = {}
         self._graph_entries = 0
-        self._host_step: _core.HostStep | None = None
-        if self._gpu is None:
-            self._host_step = _core.HostStep(self._pool, layer, batch_invariant)
-        else:
+        if self._gpu is not None:
             self._place_decode_table(context)
 
     @property

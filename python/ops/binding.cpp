@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 
 #include <algorithm>
+#include <deque>
 #include <type_traits>
 #include <utility>
 
@@ -12,7 +13,6 @@
 #include "attnkit/attention.hpp"
 #include "attnkit/ops.hpp"
 #include "attnkit/sparse_mla.hpp"
-#include "contexts.hpp"
 
 namespace attnkit {
 namespace {
@@ -20,11 +20,21 @@ namespace {
 namespace nb = nanobind;
 using python::Arguments;
 
+// Small calls on the CPU reuse their workspace; a long prompt gives its own back.
+constexpr std::size_t kMostBytesKept = 256 << 20;
 constexpr std::size_t kMostBytesOfScores = 128 << 20;
 
 // What `ops.mode` sets.
 thread_local bool batch_invariant = false;
 thread_local bool validating = false;
+
+Context& context_on(Device device) {
+  thread_local std::deque<Context> by_mode[2];
+  std::deque<Context>& contexts = by_mode[batch_invariant ? 1 : 0];
+  const auto found = std::ranges::find(contexts, device, &Context::device);
+  if (found != contexts.end()) return *found;
+  return contexts.emplace_back(device, ContextOptions{.batch_invariant = batch_invariant});
+}
 
 template <class... Call>
 std::size_t useful_workspace(Context& context, const Call&... call) {
@@ -54,7 +64,7 @@ void run(const Arguments& arguments, std::type_identity_t<void (*)(Context&, con
   arguments.check_all_read();
   const python::Array& leading = arguments.leading();
   const Device device = leading.tensor.device();
-  Context& context = python::context_on(device, batch_invariant);
+  Context& context = context_on(device);
   const std::size_t bytes = useful_workspace(context, call...);
   std::shared_ptr<void> workspace;
   if (device.kind == DeviceKind::kCuda) {
@@ -70,7 +80,7 @@ void run(const Arguments& arguments, std::type_identity_t<void (*)(Context&, con
   } else {
     body(context, call...);
   }
-  python::release_large_workspace(context);
+  if (context.workspace_bytes() > kMostBytesKept) context.use_workspace(nullptr, 0);
 }
 
 Batch read_batch(Arguments& in) {
