@@ -9,7 +9,7 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "The binding needs nanobind: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp host_step.cpp
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp plain_call.cpp
   parallel_binding.cpp static_binding.cpp)
 target_sources(_core PRIVATE ops/arguments.cpp ops/arrays.cpp ops/binding.cpp)
 # These run for every argument of every operation, and nanobind would optimise them for size.

@@ -16,11 +16,12 @@
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
-#include "host_step.hpp"
+#include "gil.hpp"
 #include "ops/arrays.hpp"
 #include "ops/binding.hpp"
 #include "parallel/agreement.hpp"
 #include "parallel_binding.hpp"
+#include "plain_call.hpp"
 #include "static_binding.hpp"
 
 namespace attnkit {
@@ -30,7 +31,7 @@ namespace nb = nanobind;
 
 using Sizes = std::vector<std::int64_t>;
 using Triples = std::vector<std::array<std::int64_t, 3>>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using python::WithoutGil;
 
 Dims to_dims(const Sizes& sizes) {
   Dims dims;
@@ -115,7 +116,7 @@ void bind_context(nb::module_& module) {
       .def(
           "__init__",
           [](Context* self, std::string_view device, bool batch_invariant) {
-            const nb::gil_scoped_release released;
+            const python::ReleasedGil released;
             new (self) Context(parse_device(device), {.batch_invariant = batch_invariant});
           },
           nb::arg(), nb::arg() = false)
@@ -138,7 +139,7 @@ void bind_layer(nb::module_& module) {
                   [](Context& context, const nb::bytes& folder, int index, std::string_view dtype,
                      const Ranks& ranks, bool partial_output) {
                     const std::string path(folder.c_str(), folder.size());
-                    const nb::gil_scoped_release released;
+                    const python::ReleasedGil released;
                     std::optional<Checkpoint> checkpoint;
                     parallel::agree(context, ranks, [&] {
                       checkpoint = Checkpoint::open(path);
@@ -170,7 +171,7 @@ void make_pool(SequencePool* self, Context& context, const Layer& layer, std::in
                const std::optional<std::string>& kv_dtype, float k_scale, float v_scale,
                std::optional<float> q_scale, bool quantise_index, std::optional<std::int64_t> pages,
                std::int64_t draft_tokens, bool deferred) {
-  const nb::gil_scoped_release released;
+  const python::ReleasedGil released;
   CacheOptions cache{.draft_tokens = draft_tokens,
                      .k_scale = k_scale,
                      .v_scale = v_scale,
@@ -270,7 +271,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_parallel(module);
   attnkit::bind_layer(module);
   attnkit::bind_pool(module);
-  attnkit::bind_host_step(module);
+  attnkit::bind_plain_call(module);
   attnkit::bind_static(module);
   attnkit::bind_operations(module);
   module.def("version", attnkit::version);

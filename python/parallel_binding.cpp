@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "gil.hpp"
 #include "parallel/agreement.hpp"
 #include "parallel/host_communicator.hpp"
 
@@ -21,7 +22,7 @@ namespace {
 namespace nb = nanobind;
 
 using Group = std::shared_ptr<Communicator>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using python::WithoutGil;
 // nanobind takes the GIL to call, copy or drop one of these.
 using Move = std::function<void(Tensor sent, Tensor received)>;
 
@@ -119,7 +120,7 @@ void bind_parallel(nb::module_& module) {
       .def("__init__",
            [](Pieces* self, Context& context, const Layer& layer,
               const std::vector<std::int64_t>& lengths, const Pieces::Cuts& cuts) {
-             const nb::gil_scoped_release released;
+             const python::ReleasedGil released;
              new (self) Pieces(context, layer, lengths, cuts);
            })
       .def_prop_ro("rows",

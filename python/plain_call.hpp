@@ -5,6 +5,6 @@
 namespace attnkit {
 
 /// A layer's most common call on the CPU, with its checks and views.
-void bind_host_step(nanobind::module_& module);
+void bind_plain_call(nanobind::module_& module);
 
 }  // namespace attnkit

@@ -11,6 +11,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attnkit/attnkit.hpp"
+#include "gil.hpp"
 #include "io/checkpoint_state.hpp"
 #include "layers/model_config.hpp"
 #include "layers/staged_step.hpp"
@@ -105,7 +106,7 @@ void bind_layer(nb::module_& module) {
                   [](Context& context, const Checkpoint& checkpoint, int index,
                      std::string_view dtype, bool interleaved_weights, bool interleaved,
                      bool norm_after_rope, bool masked_softmax) {
-                    const nb::gil_scoped_release released;
+                    const python::ReleasedGil released;
                     return StaticLayer::load(
                         context, checkpoint, index,
                         {parse_dtype(dtype), layout_of(interleaved_weights), layout_of(interleaved),
@@ -114,7 +115,7 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("device", [](const StaticLayer& self) { return to_string(self.device()); })
       .def("step", [](const StaticLayer& self, Context& context, const Tensor& input,
                       const std::vector<std::optional<Tensor>>& io, const Tensor& output) {
-        const nb::gil_scoped_release released;
+        const python::ReleasedGil released;
         const auto at = [&](std::size_t index) { return io.at(index).value_or(Tensor()); };
         step_from_host(context, self, input, {at(0), at(1), at(2), at(3), at(4), at(5), at(6)},
                        output);

@@ -40,19 +40,34 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
+_PLAIN = Request(())
+
+
+def _context_for(cache: Cache, request: Request, rows: int) -> tuple[_core.Context, _Memory]:
+    """With its workspace, which the caller holds until the call has ended."""
+    context = cache._context()
+    size = cache._workspace_bytes(context, request, rows)
+    workspace = _scratch.take(context, cache._device, size)
+    context.use_workspace(workspace.address, size)
+    return context, workspace
 
 
 def forward_plain(cache: Cache, x: Any, lengths: object) -> Any:
     """The short way for unchecked arguments. It gives None, and does nothing, unless the layer is
     on the CPU, `x` is contiguous rows of its type, and `lengths` is a valid list or None."""
-    step = cache._host_step
-    if step is None:
+    if cache._gpu is not None:
         return None
     library = np if type(x) is np.ndarray else sys.modules.get("torch")
     if library is None or (library is not np and type(x) is not getattr(library, "Tensor", None)):
         return None
+    call = _core.plain_call(cache._layer, cache._sequences, x, lengths)
+    if call is None:
+        return None
+    y = library.empty_like(x)
     with cache._lock:
-        return step.run(x, lengths, library.empty_like)
+        context, _workspace = _context_for(cache, _PLAIN, call.rows)
+        call.run(cache._pool, context, y)
+    return y
 
 
 def forward(
@@ -66,11 +81,8 @@ def forward(
     if cache._gpu is not None or x.dtype != cache._dtype:
         _forward_on_copies(cache, request, x, y, selection)
         return
-    context, device = cache._context(), cache._device
-    size = cache._workspace_bytes(context, request, rows)
-    workspace = _scratch.take(context, device, size)
-    context.use_workspace(workspace.address, size)
-    request.run(cache._pool, context, x, y, selection.native(selection.address, device))
+    context, _workspace = _context_for(cache, request, rows)
+    request.run(cache._pool, context, x, y, selection.native(selection.address, cache._device))
 
 
 def _forward_on_copies(

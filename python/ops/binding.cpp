@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "../gil.hpp"
 #include "arguments.hpp"
 #include "attnkit/attention.hpp"
 #include "attnkit/ops.hpp"
@@ -74,7 +75,7 @@ void run(const Arguments& arguments, std::type_identity_t<void (*)(Context&, con
   } else {
     context.reserve_workspace(bytes);
   }
-  const nb::gil_scoped_release released;
+  const python::ReleasedGil released;
   if (validating) {
     context.validate([&] { body(context, call...); });
   } else {

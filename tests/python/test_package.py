@@ -80,6 +80,23 @@ assert child == 0 or os.wait()[1] == 0
     python("-c", script, gdn.folder, gdn.index, host)
 
 
+@pytest.mark.parametrize("container", ["list", "iter"])
+def test_python_exits_while_a_daemon_thread_runs_a_layer(gdn, container):
+    script = f"""
+import sys, threading, numpy, attnkit
+layer = attnkit.load_layer(sys.argv[1], index=int(sys.argv[2]), device="cpu", dtype="float32")
+x, cache = numpy.zeros((3, layer.hidden_size), "float32"), layer.new_cache(tokens=10**9)
+running = threading.Event()
+def loop():
+    while True:
+        layer(x, cache, {container}([3]))
+        running.set()
+threading.Thread(target=loop, daemon=True).start()
+print(running.wait(60))
+"""
+    assert python("-c", script, gdn.folder, gdn.index).strip() == "True"
+
+
 def test_the_command_is_in_the_package(gdn):
     assert "gdn" in python("-m", "attnkit", "info", gdn.folder)
     assert attnkit.__version__ in python("-m", "attnkit", "--version")

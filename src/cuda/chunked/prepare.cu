@@ -12,8 +12,7 @@ __host__ __device__ int blocks_per_chunk(const Plan& plan) {
 }
 
 template <class T, bool kPerChannel>
-__global__ void __launch_bounds__(kPrepareThreads, 3)
-    prepare(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kPrepareThreads, 3) prepare(const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared[];
   const unsigned thread = threadIdx.x;
   __builtin_assume(thread < kPrepareThreads);
