@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import attnkit.vllm
 from oracle import assert_close
@@ -11,6 +12,7 @@ from vllm_engines import (
     DRAFTING,
     PROMPTS,
     assert_tokens_of_transformers,
+    engine_of,
     int32,
     start_engine,
     step_of,
@@ -31,14 +33,22 @@ def test_an_engine_with_prefix_caching(family, vllm_log, tmp_path):
 
 def test_a_kda_engine_with_prefix_caching(vllm_log, tmp_path, monkeypatch):
     """Without Kimi's MLA layers and experts, which vLLM has only for GPUs."""
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)  # for those
+    monkeypatch.setattr(torch.cuda, "Stream", SimpleNamespace)  # for those
+    monkeypatch.setattr("vllm.models.kimi_k3.nvidia.model.maybe_init_gemm_rs_ar", lambda *_: False)
+    # Or the CPU would run it without chunks and prefix caching.
+    monkeypatch.setattr("vllm.config.ModelConfig.use_mla", False)
     config = CONFIGS["kimi_linear"]()
     config.update({"layer_types": ["linear_attention"] * 2, "mlp_layer_types": ["dense"] * 2})
+    config.rms_norm_eps = 1e-5  # which vLLM's gated norm has whatever the config says
     model = seeded(config)
     sizes = {"head_dim": 128, "num_heads": 2, "short_conv_kernel_size": 4}
     layers = {"kda_layers": [1, 2], "full_attn_layers": []}
     config.update({"linear_attn_config": sizes | layers, "first_k_dense_replace": 2})
-    engine = start_engine(model, tmp_path, enable_prefix_caching=True)
+    model.save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")  # whose dense MLPs are named as experts
+    renamed = {name.replace("block_sparse_moe", "mlp"): it.clone() for name, it in weights.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    engine = engine_of(tmp_path, enable_prefix_caching=True)
     assert vllm_log == [f"attnkit runs model.layers.{it}.self_attn" for it in (0, 1)]
     assert_tokens_of_transformers(engine, model, [*PROMPTS, prompt(300, 3)])
     (again,) = assert_tokens_of_transformers(engine, model, [prompt(300, 3) + prompt(9, 4)])

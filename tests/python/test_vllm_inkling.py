@@ -83,6 +83,8 @@ def without_a_gpu(monkeypatch):
 def test_an_engine_with_prefix_caching(vllm_log, tmp_path):
     config = CONFIGS["inkling"]()
     config.update({"head_dim": 128, "swa_head_dim": 128})  # vLLM takes no other
+    # Its convolution overwrites other pages unless its own are as large as those of the keys.
+    config.update({"hidden_size": 320, "num_key_value_heads": 2})
     model = seeded(config)
     save_as_released(model, tmp_path)
     engine = engine_of(tmp_path, enable_prefix_caching=True, block_size=16)

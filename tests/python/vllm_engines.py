@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 
 import pytest
 import torch
@@ -22,6 +23,16 @@ DRAFTING = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max":
 NEW_TOKENS = 12
 # The first two take several steps to go in, and the second gives every token a draft.
 PROMPTS = [prompt(70), list(range(3, 256)), prompt(1, 2)]
+# One that is collected would end the process groups that all of them share.
+ENGINES = []
+
+
+class SysWithoutLlvmlite:
+    """vLLM's search of all modules for Triton kernels trips over those that Numba loads."""
+
+    @property
+    def modules(self):
+        return {name: it for name, it in sys.modules.items() if "llvmlite" not in name}
 
 
 def start_engine(model, folder, **options):
@@ -30,25 +41,35 @@ def start_engine(model, folder, **options):
 
 
 def engine_of(folder, **options):
-    return vllm.LLM(
-        str(folder),
-        skip_tokenizer_init=True,
-        dtype="float32",
-        enforce_eager=True,
-        distributed_executor_backend="uni",
-        max_model_len=640,
-        max_num_seqs=4,
-        max_num_batched_tokens=64,
-        kv_cache_memory_bytes=64 << 20,
-        disable_log_stats=False,
-        **options,
-    )
+    from vllm.distributed import destroy_model_parallel
+
+    destroy_model_parallel()  # only an engine with experts makes their group
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm.triton_utils.dispatcher.sys", SysWithoutLlvmlite())
+        engine = vllm.LLM(
+            str(folder),
+            skip_tokenizer_init=True,
+            tokenizer_mode="hf",
+            dtype="float32",
+            enforce_eager=True,
+            distributed_executor_backend="uni",
+            max_model_len=640,
+            max_num_seqs=4,
+            max_num_batched_tokens=64,
+            kv_cache_memory_bytes=64 << 20,
+            disable_log_stats=False,
+            **options,
+        )
+    ENGINES.append(engine)
+    return engine
 
 
 def assert_tokens_of_transformers(engine, model, prompts):
     settings = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, detokenize=False)
     results = engine.generate([{"prompt_token_ids": it} for it in prompts], settings)
     options = {"max_new_tokens": NEW_TOKENS, "suppress_tokens": None}
+    # transformers' cache needs a layer with keys.
+    options["use_cache"] = set(getattr(model.config, "layer_types", ())) != {"linear_attention"}
     for tokens, result in zip(prompts, results, strict=True):
         expected = generate(model, left_padded([tokens], "cpu"), **options).sequences
         assert list(result.outputs[0].token_ids) == expected[0, len(tokens) :].tolist()
