@@ -40,7 +40,7 @@ class Staging {
   Tensor rebased(const Tensor& view, void* base, Device device) const;
 
   Context& context_;
-  std::unique_ptr<std::byte[]> host_;
+  std::shared_ptr<std::byte> host_;
   std::size_t used_ = 0;
   std::vector<Block> blocks_;
   std::shared_ptr<void> device_;
