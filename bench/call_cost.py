@@ -67,21 +67,11 @@ def decode_steps(folder: str, device: str, convert: Convert) -> tuple[Call, Call
     given, lengths = convert(x), [1, 1]
 
     pool, context = own._pool, _core.Context(layer.device)
-    size = pool.workspace_bytes(context, len(x))
-    workspace, plan = context.allocate_bytes(size), pool.plan(lengths, False, ())
-    table = context.allocate_bytes(plan.table.shape[0] * torch.int32.itemsize)
-    at = table.tensor.address
-    context.copy(_core.Tensor(at, "int32", plan.table.shape, layer.device), plan.table)
-    context.use_workspace(workspace.tensor.address, size)
+    context.reserve_workspace(pool.workspace_bytes(context, len(x)))
     views = [_core.Tensor(it.data_ptr(), layer.dtype, it.shape, layer.device) for it in (x, y)]
-    selection = _core.Selection(None, False, False)
 
-    def bare(_held: object = (workspace, table, x, y)) -> None:
-        if device == "cpu":
-            pool.forward(context, lengths, views[0], views[1], selection, ())
-            return
-        # Without a commit the plan stays the same, and so the table stays true.
-        pool.run(context, pool.plan(lengths, False, ()), at, views[0], views[1], selection, False)
+    def bare(_held: object = (x, y)) -> None:
+        pool.forward(context, lengths, views[0], views[1])
 
     return lambda: layer(given, cache, lengths), bare
 

@@ -9,11 +9,12 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "The binding needs nanobind: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp plain_call.cpp
-  parallel_binding.cpp static_binding.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS binding.cpp contexts.cpp graph_tables.cpp
+  integers.cpp parallel_binding.cpp runner.cpp static_binding.cpp)
 target_sources(_core PRIVATE ops/arguments.cpp ops/arrays.cpp ops/binding.cpp)
-# These run for every argument of every operation, and nanobind would optimise them for size.
-set_source_files_properties(ops/arguments.cpp ops/arrays.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# These run in every call, and nanobind would optimise them for size.
+set_source_files_properties(ops/arguments.cpp ops/arrays.cpp runner.cpp PROPERTIES
+  COMPILE_OPTIONS -O2)
 target_link_libraries(_core PRIVATE attnkit attnkit_internal)
 
 set_target_properties(_core attnkit PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -1,13 +1,11 @@
-// attnkit._core: the C++ interface as it is, on raw addresses. Arrays, streams and locks are the
-// Python package's business. Types and devices travel as their names.
+// attnkit._core. Locks are the Python package's business. Types and devices travel as their names.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <cstdint>
 #include <exception>
 #include <optional>
@@ -16,12 +14,14 @@
 #include <vector>
 
 #include "attnkit/attnkit.hpp"
+#include "contexts.hpp"
 #include "gil.hpp"
+#include "integers.hpp"
 #include "ops/arrays.hpp"
 #include "ops/binding.hpp"
 #include "parallel/agreement.hpp"
 #include "parallel_binding.hpp"
-#include "plain_call.hpp"
+#include "runner.hpp"
 #include "static_binding.hpp"
 
 namespace attnkit {
@@ -30,20 +30,12 @@ namespace {
 namespace nb = nanobind;
 
 using Sizes = std::vector<std::int64_t>;
-using Triples = std::vector<std::array<std::int64_t, 3>>;
 using python::WithoutGil;
 
 Dims to_dims(const Sizes& sizes) {
   Dims dims;
   for (const std::int64_t size : sizes) dims.push_back(size);
   return dims;
-}
-
-std::vector<SavePoint> to_saves(const Triples& triples) {
-  std::vector<SavePoint> saves;
-  saves.reserve(triples.size());
-  for (const auto& [sequence, tokens, into] : triples) saves.push_back({sequence, tokens, into});
-  return saves;
 }
 
 void* to_pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
@@ -108,6 +100,8 @@ void bind_tensors(nb::module_& module) {
     return Tensor(view.data(), view.dtype(), view.shape());
   });
 
+  module.def("integer_list", python::integer_list, nb::arg(), nb::arg().none());
+
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("tensor", &Buffer::tensor);
 }
 
@@ -122,15 +116,11 @@ void bind_context(nb::module_& module) {
           nb::arg(), nb::arg() = false)
       .def("set_stream",
            [](Context& self, std::uintptr_t stream) { self.set_stream(to_pointer(stream)); })
-      .def("use_workspace",
-           [](Context& self, std::uintptr_t address, std::size_t bytes) {
-             self.use_workspace(to_pointer(address), bytes);
-           })
-      .def(
-          "allocate_bytes",
-          [](Context& self, std::int64_t bytes) { return self.allocate(DType::kBool, {bytes}); },
-          WithoutGil())
+      .def("reserve_workspace", &Context::reserve_workspace, WithoutGil())
       .def("copy", &Context::copy, WithoutGil());
+  module.def("context_on", [](std::string_view device, bool batch_invariant) {
+    return python::context_on(parse_device(device), batch_invariant);
+  });
 }
 
 void bind_layer(nb::module_& module) {
@@ -191,17 +181,6 @@ std::vector<std::string> pool_names(const SequencePool& pool) {
 }
 
 void bind_pool(nb::module_& module) {
-  using Plan = SequencePool::Plan;
-  nb::class_<Plan>(module, "Plan").def_prop_ro("table", &Plan::table);
-
-  nb::class_<Selection>(module, "Selection")
-      .def(
-          "__init__",
-          [](Selection* self, const std::optional<Tensor>& indices, bool reuse, bool force_sparse) {
-            new (self) Selection{indices.value_or(Tensor()), reuse, force_sparse};
-          },
-          nb::arg().none(), nb::arg(), nb::arg());
-
   nb::class_<SequencePool>(module, "Pool")
       .def("__init__", make_pool, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
@@ -219,43 +198,16 @@ void bind_pool(nb::module_& module) {
       .def("rollback", &SequencePool::rollback, WithoutGil())
       .def("reset", &SequencePool::reset, WithoutGil())
       .def("read", &SequencePool::read, WithoutGil())
+      // For bench/call_cost.py: the call as C++ makes it.
       .def(
           "forward",
           [](SequencePool& self, Context& context, const Sizes& lengths, const Tensor& input,
-             const Tensor& output, const Selection& selection, const Triples& saves) {
-            self.forward(context, lengths, input, output, selection, to_saves(saves));
-          },
-          WithoutGil())
-      .def("forward_pieces", &SequencePool::forward_pieces, WithoutGil())
-      .def(
-          "verify",
-          [](SequencePool& self, Context& context, const Sizes& lengths, const Sizes& parents,
-             const Tensor& input, const Tensor& output, const Selection& selection) {
-            self.verify(context, lengths, parents, input, output, selection);
-          },
+             const Tensor& output) { self.forward(context, lengths, input, output); },
           WithoutGil())
       .def(
           "keep",
           [](SequencePool& self, Context& context, const Sizes& kept) {
             self.commit(context, kept);
-          },
-          WithoutGil())
-      .def("plan",
-           [](const SequencePool& self, const Sizes& lengths, bool for_graph,
-              const Triples& saves) { return self.plan(lengths, for_graph, to_saves(saves)); })
-      .def("plan_pieces", &SequencePool::plan_pieces)
-      .def("plan_drafts", [](const SequencePool& self, const Sizes& lengths,
-                             const Sizes& parents) { return self.plan_drafts(lengths, parents); })
-      .def("commit", nb::overload_cast<const Plan&>(&SequencePool::commit))
-      // It commits too, so that Ctrl-C cannot come between the state and the count of its tokens.
-      .def(
-          "run",
-          [](SequencePool& self, Context& context, const Plan& plan, std::uintptr_t table,
-             const Tensor& input, const Tensor& output, const Selection& selection, bool commit) {
-            const Tensor copy(to_pointer(table), DType::kI32, plan.table().shape(),
-                              context.device());
-            self.run(context, plan, copy, input, output, selection);
-            if (commit) self.commit(plan);
           },
           WithoutGil());
 }
@@ -271,7 +223,7 @@ NB_MODULE(_core, module) {
   attnkit::bind_parallel(module);
   attnkit::bind_layer(module);
   attnkit::bind_pool(module);
-  attnkit::bind_plain_call(module);
+  attnkit::bind_runner(module);
   attnkit::bind_static(module);
   attnkit::bind_operations(module);
   module.def("version", attnkit::version);

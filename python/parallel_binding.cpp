@@ -123,14 +123,9 @@ void bind_parallel(nb::module_& module) {
              const python::ReleasedGil released;
              new (self) Pieces(context, layer, lengths, cuts);
            })
-      .def_prop_ro("rows",
-                   [](const Pieces& self) {
-                     return nb::bytes(self.rows().data(), self.rows().size_bytes());
-                   })
-      .def("workspace_bytes",
-           [](const Pieces& self, Context& context, const Layer& layer, std::int64_t max_context) {
-             return layer.workspace_bytes(context, self, max_context);
-           });
+      .def_prop_ro("rows", [](const Pieces& self) {
+        return nb::bytes(self.rows().data(), self.rows().size_bytes());
+      });
 }
 
 }  // namespace attnkit

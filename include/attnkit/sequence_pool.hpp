@@ -75,7 +75,7 @@ class SequencePool {
   std::size_t workspace_bytes(Context& context, std::int64_t tokens) const;
 
   /// Continues sequence i by lengths[i] rows, which may be 0. The tensors are as in Layer::forward.
-  /// It uploads the batch, and so waits for the device's earlier work.
+  /// It does not wait for the device, but may allocate room for its batch, and cannot be captured.
   void forward(Context& context, std::span<const std::int64_t> lengths, const Tensor& input,
                const Tensor& output, const Selection& selection = {},
                std::span<const SavePoint> saves = {});
@@ -111,7 +111,7 @@ class SequencePool {
   /// cache's k_scale and v_scale. Sparse MLA has one head, and the scales in its rows are applied.
   Buffer read(Context& context, std::string_view pool, std::int64_t sequence) const;
 
-  // `forward` and `verify` in three parts, for callers that must not wait. `run` takes a copy of
+  // `forward` and `verify` in three parts, for a CUDA graph. `run` takes a copy of
   // plan.table() on the context's device. Only `commit` counts the tokens, or makes the drafts
   // await their own commit. It makes all plans stale, as does any other change.
 

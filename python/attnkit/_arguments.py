@@ -1,11 +1,12 @@
 """Checks of what callers pass. Every refusal is a ValueError that names the argument."""
 
 import functools
-import operator
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable
 from typing import Any, SupportsIndex
 
 import numpy as np
+
+from attnkit._core import integer_list
 
 INT32_MAX = 2**31 - 1
 _FLOAT32_LEAST = float(np.finfo(np.float32).tiny)
@@ -73,48 +74,12 @@ def check_type_of_x(dtype: Hashable) -> None:
     float_name("the dtype of x", dtype)
 
 
-def lengths_of(
-    lengths: Iterable[SupportsIndex] | None, sequences: int, rows: int
-) -> tuple[int, ...]:
-    """The new tokens of each sequence, in a call with `rows` of them in all."""
-    if lengths is None:
-        if sequences > 1:
-            raise ValueError(f"lengths is required for a cache of {sequences} sequences")
-        return (rows,)
-    result = length_list(lengths, sequences)
-    if sum(result) != rows:
-        raise ValueError(f"lengths must add up to the {rows} rows of x, got {sum(result)}")
-    return result
-
-
-def _integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    try:
-        if type(values) is not list and isinstance(values, Mapping | Set):
-            raise TypeError("not in the order of the sequences")
-        return tuple(map(operator.index, values))
-    except TypeError:
-        raise ValueError(f"{name} must be a list of integers, got {values!r}") from None
-
-
-def integer_list(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
-    """Integers that the library can take, and then checks itself."""
-    result = _integers(name, values)
-    if (most := max(result, key=abs, default=0)) not in range(-INT32_MAX, INT32_MAX + 1):
-        raise ValueError(f"{name} holds {most}, which is out of range")
-    return result
-
-
-def length_list(lengths: Iterable[SupportsIndex], sequences: int) -> tuple[int, ...]:
-    result = _integers("lengths", lengths)
-    if len(result) != sequences:
-        raise ValueError(
-            f"lengths must have one entry for each of the cache's {sequences} sequences, "
-            f"got {len(result)}"
-        )
-    if (least := min(result)) < 0:
-        raise ValueError(f"lengths[{result.index(least)}] must not be negative, got {least}")
-    if (most := max(result)) > INT32_MAX:
-        raise ValueError(f"lengths[{result.index(most)}] must be at most {INT32_MAX}, got {most}")
-    return result
+def save_points(save: Iterable[Iterable[SupportsIndex]]) -> list[list[int]]:
+    if not isinstance(save, Iterable):
+        raise ValueError(f"save must be a list of (sequence, tokens, into), got {save!r}")
+    points = []
+    for entry in save:
+        points.append(integer_list("an entry of save", entry))
+        if len(points[-1]) != len(("sequence", "tokens", "into")):
+            raise ValueError(f"an entry of save must be (sequence, tokens, into), got {entry!r}")
+    return points

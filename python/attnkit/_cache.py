@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from typing import NamedTuple, NoReturn, SupportsIndex
+from typing import NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,25 +14,13 @@ from attnkit._arguments import (
     boolean,
     cache_type_name,
     integer,
-    integer_list,
-    length_list,
     positive,
 )
-from attnkit._devices import context_on, gpu_index
-from attnkit._request import Request
+from attnkit._core import integer_list
+from attnkit._devices import context_on
 from attnkit.parallel import _ALONE, Ranks
 
-_INT32_BYTES = 4
 _MOST_DRAFT_TOKENS = 63
-
-
-class DeviceTable(NamedTuple):
-    """A plan's table on the GPU, with the memory that holds it."""
-
-    lengths: tuple[int, ...]
-    address: int
-    memory: object
-    stream: int = 0
 
 
 def _page_format(
@@ -93,21 +81,12 @@ class Cache:
             draft_tokens = integer("draft_tokens", draft_tokens, 0, _MOST_DRAFT_TOKENS)
             deferred = boolean("deferred", deferred) or draft_tokens > 0
         self._layer = layer
-        # Every call reads these, and the layer would spell them anew each time.
-        self._device, self._dtype, self._paged = layer.device, layer.dtype, layer.paged
-        self._gpu, self._hidden_size = gpu_index(self._device), layer.hidden_size
         self._batch_invariant = batch_invariant
         context = self._context()
         settings = (self._sequences, self._tokens, *form, pages, draft_tokens, deferred)
         self._pool = _core.Pool(context, layer, *settings)
+        self._runner = _core.Runner(context, self._pool, layer, self._tokens)
         self._lock = threading.Lock()
-        self._recent_workspace: tuple[object, int] = (None, 0)
-        self._recent_table: DeviceTable | None = None
-        self._captured_lengths: set[tuple[int, ...]] = set()
-        self._lasting_tables: dict[tuple[int, ...], DeviceTable] = {}
-        self._graph_entries = 0
-        if self._gpu is not None:
-            self._place_decode_table(context)
 
     @property
     def lengths(self) -> list[int]:
@@ -172,17 +151,9 @@ class Cache:
 
         It counts the tokens and gives them pages, so each replay of a paged layer needs it.
         """
-        new = length_list(lengths, self._sequences)
-        if self._gpu is None:
-            raise ValueError(f"advance is for CUDA graphs, but the layer is on {self._device}")
+        new = integer_list("lengths", lengths)
         with self._lock:
-            plan = self._pool.plan(new, True, ())
-            table = self._graph_table(plan) if self._paged else None
-            if new not in self._captured_lengths:
-                raise ValueError(f"no CUDA graph has captured lengths={list(new)} on this cache")
-            if table is not None:
-                self._write_table(self._context(), table, plan)
-            self._pool.commit(plan)
+            self._runner.advance(self._context(), new)
 
     def state(self, sequence: int) -> dict[str, NDArray[np.float32]]:
         """A float32 copy of one sequence's state.
@@ -212,7 +183,7 @@ class Cache:
         if "latent" in state:
             state = {name: rows[:, 0] for name, rows in state.items()}
             state["latent"] *= self._scales[0]
-        if self._paged and "conv" in state:
+        if self._layer.paged and "conv" in state:
             state["conv"] = self._joined_history(state["conv"])
         return state
 
@@ -223,7 +194,7 @@ class Cache:
         raise TypeError("a Cache cannot be copied or pickled")
 
     def _context(self) -> _core.Context:
-        return context_on(self._device, self._batch_invariant)
+        return context_on(self._layer.device, self._batch_invariant)
 
     def _index(self, sequence: int) -> int:
         return integer("sequence", sequence, 0, self._sequences - 1)
@@ -233,37 +204,3 @@ class Cache:
         positions, heads, width = rows.shape
         joined = np.concatenate(np.split(rows, 2, axis=2), axis=1).reshape(positions, heads * width)
         return np.pad(joined, ((self._layer.conv_width - 1 - positions, 0), (0, 0)))
-
-    def _workspace_bytes(self, context: _core.Context, request: Request, tokens: int) -> int:
-        """Remembers the latest answer, because asking takes longer than a decode step on a GPU."""
-        if request.pieces is not None:
-            return request.pieces.workspace_bytes(context, self._layer, self._tokens)
-        question = (context, tokens)
-        if self._recent_workspace[0] != question:
-            self._recent_workspace = (question, self._pool.workspace_bytes(*question))
-        return self._recent_workspace[1]
-
-    def _place_decode_table(self, context: _core.Context) -> None:
-        """Done at once, because nothing can be allocated or uploaded during a capture."""
-        lengths = (1,) * self._sequences
-        plan = self._pool.plan(lengths, True, ())
-        # Longer steps of a layer with a window span more pages.
-        self._graph_entries = plan.table.shape[0] * (2 if self._paged else 1)
-        memory = context.allocate_bytes(self._graph_entries * _INT32_BYTES)
-        table = self._lasting_tables[lengths] = DeviceTable(lengths, memory.tensor.address, memory)
-        # A paged layer's stays zero, which is an empty batch, until `advance` writes it.
-        if not self._paged:
-            self._write_table(context, table, plan)
-
-    def _graph_table(self, plan: _core.Plan) -> DeviceTable:
-        """The one table that all graphs of a paged layer's cache read."""
-        if plan.table.shape[0] > self._graph_entries:
-            raise ValueError(
-                "these lengths are too long for a CUDA graph of a layer with a window; "
-                "keep each well within the window, or make an ordinary call"
-            )
-        return self._lasting_tables[(1,) * self._sequences]
-
-    def _write_table(self, context: _core.Context, table: DeviceTable, plan: _core.Plan) -> None:
-        target = _core.Tensor(table.address, "int32", plan.table.shape, self._device)
-        context.copy(target, plan.table)

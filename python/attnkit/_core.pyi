@@ -1,5 +1,5 @@
-from collections.abc import Callable, Mapping, Sequence
-from typing import overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import SupportsIndex, overload
 
 class UnsupportedError(ValueError, RuntimeError): ...
 
@@ -22,6 +22,7 @@ class Tensor:
     def strides(self) -> list[int]: ...
 
 def host_view(array: object, /) -> Tensor: ...
+def integer_list(name: str, values: Iterable[SupportsIndex], /) -> list[int]: ...
 
 class Buffer:
     @property
@@ -30,9 +31,10 @@ class Buffer:
 class Context:
     def __init__(self, device: str, batch_invariant: bool = False, /) -> None: ...
     def set_stream(self, stream: int, /) -> None: ...
-    def use_workspace(self, address: int, size: int, /) -> None: ...
-    def allocate_bytes(self, size: int, /) -> Buffer: ...
+    def reserve_workspace(self, size: int, /) -> None: ...
     def copy(self, to: Tensor, source: Tensor, /) -> None: ...
+
+def context_on(device: str, batch_invariant: bool, /) -> Context: ...
 
 class Communicator:
     @property
@@ -72,7 +74,6 @@ class Pieces:
     ) -> None: ...
     @property
     def rows(self) -> bytes: ...
-    def workspace_bytes(self, context: Context, layer: Layer, max_context: int, /) -> int: ...
 
 class Layer:
     @staticmethod
@@ -101,13 +102,6 @@ class Layer:
     def owns_indexer(self) -> bool: ...
     @property
     def conv_width(self) -> int: ...
-
-class Selection:
-    def __init__(self, indices: Tensor | None, reuse: bool, force_sparse: bool, /) -> None: ...
-
-class Plan:
-    @property
-    def table(self) -> Tensor: ...
 
 class Pool:
     def __init__(
@@ -144,53 +138,27 @@ class Pool:
     def reset(self, context: Context, sequence: int, /) -> None: ...
     def read(self, context: Context, name: str, sequence: int, /) -> Buffer: ...
     def forward(
-        self,
-        context: Context,
-        lengths: Sequence[int],
-        x: Tensor,
-        y: Tensor,
-        selection: Selection,
-        saves: Sequence[tuple[int, int, int]],
-        /,
-    ) -> None: ...
-    def forward_pieces(
-        self, context: Context, pieces: Pieces, x: Tensor, y: Tensor, selection: Selection, /
-    ) -> None: ...
-    def verify(
-        self,
-        context: Context,
-        lengths: Sequence[int],
-        parents: Sequence[int],
-        x: Tensor,
-        y: Tensor,
-        selection: Selection,
-        /,
+        self, context: Context, lengths: Sequence[int], x: Tensor, y: Tensor, /
     ) -> None: ...
     def keep(self, context: Context, kept: Sequence[int], /) -> None: ...
-    def plan(
-        self, lengths: Sequence[int], for_graph: bool, saves: Sequence[tuple[int, int, int]], /
-    ) -> Plan: ...
-    def plan_pieces(self, pieces: Pieces, /) -> Plan: ...
-    def plan_drafts(self, lengths: Sequence[int], parents: Sequence[int], /) -> Plan: ...
-    def commit(self, plan: Plan, /) -> None: ...
+
+class Runner:
+    def __init__(self, context: Context, pool: Pool, layer: Layer, tokens: int, /) -> None: ...
+    def takes(self, x: object, /) -> bool: ...
     def run(
         self,
-        context: Context,
-        plan: Plan,
-        table: int,
-        x: Tensor,
-        y: Tensor,
-        selection: Selection,
-        commit: bool,
+        x: object,
+        y: object,
+        lengths: object,
+        saves: Sequence[Sequence[int]],
+        drafts: bool,
+        parents: object,
+        indices: object,
+        reuse: bool,
+        force_sparse: bool,
         /,
     ) -> None: ...
-
-class PlainCall:
-    @property
-    def rows(self) -> int: ...
-    def run(self, pool: Pool, context: Context, y: object, /) -> None: ...
-
-def plain_call(layer: Layer, sequences: int, x: object, lengths: object, /) -> PlainCall | None: ...
+    def advance(self, context: Context, lengths: Sequence[int], /) -> None: ...
 
 class Checkpoint:
     @staticmethod

@@ -2,20 +2,9 @@
 
 import functools
 import sys
-import threading
 from typing import Any
 
 from attnkit import _core
-
-
-class _Contexts(threading.local):
-    """A context serves one thread at a time, and all layers on its device."""
-
-    def __init__(self) -> None:
-        self.by_device: dict[tuple[str, bool], _core.Context] = {}
-
-
-_contexts = _Contexts()
 
 
 def devices() -> list[str]:
@@ -54,9 +43,6 @@ def current_stream(device: str) -> int:
 
 def context_on(device: str, batch_invariant: bool = False) -> _core.Context:
     """This thread's context, set to the current stream."""
-    context = _contexts.by_device.get((device, batch_invariant))
-    if context is None:
-        context = _core.Context(device, batch_invariant)
-        _contexts.by_device[device, batch_invariant] = context
+    context = _core.context_on(device, batch_invariant)
     context.set_stream(current_stream(device))
     return context

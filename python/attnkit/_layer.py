@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from attnkit import _core, _host
+from attnkit import _core
 from attnkit._arguments import (
     FLOAT_NAMES,
     INT32_MAX,
@@ -19,15 +17,13 @@ from attnkit._arguments import (
     check_type_of_x,
     float_name,
     integer,
-    integer_list,
-    length_list,
-    lengths_of,
+    save_points,
 )
+from attnkit._arrays import kind_of
 from attnkit._cache import Cache
 from attnkit._devices import context_on, device_name
 from attnkit._hub import find_folder
-from attnkit._request import Request, save_points
-from attnkit._selection import Selection, checked_selection
+from attnkit._selection import checked_selection
 from attnkit.parallel import _ALONE, Pieces, Ranks
 
 if TYPE_CHECKING:
@@ -240,18 +236,9 @@ class Layer:
             ValueError: for bad input. The cache is then unchanged.
         """
         try:  # a context manager would add a microsecond to every call
-            plain = save is None and indices is None and reuse is False and force_sparse is False
-            if plain and type(cache) is Cache and cache._layer is self._native:
-                y = _host.forward_plain(cache, x, lengths)
-                if y is not None:
-                    return y
-            rows = self._checked_rows(x, cache)
-            if isinstance(lengths, Pieces):
-                request = _request_for(lengths, cache, rows, save)
-            else:
-                request = Request(lengths_of(lengths, cache._sequences, rows), save_points(save))
-            selection = checked_selection(self._native, x, indices, reuse, force_sparse)
-            return _run(cache, request, x, rows, selection)
+            saves = () if save is None else save_points(save)
+            shares = lengths._native if isinstance(lengths, Pieces) else lengths
+            return self._run(x, cache, shares, saves, False, None, indices, reuse, force_sparse)
         except BaseException as error:
             self._ranks._abort(error)
             raise
@@ -274,15 +261,7 @@ class Layer:
                 0, or -1 to follow the sequence itself. By default the drafts are chains.
         """
         with self._ranks._aborting():
-            rows = self._checked_rows(x, cache)
-            tree = () if parents is None else integer_list("parents", parents)
-            if parents is not None and len(tree) != rows:
-                raise ValueError(
-                    f"parents must have one entry for each of the {rows} rows, got {len(tree)}"
-                )
-            request = Request(lengths_of(lengths, cache._sequences, rows), parents=tree)
-            selection = checked_selection(self._native, x, indices, reuse, force_sparse)
-            y: _Rows = _run(cache, request, x, rows, selection)
+            y: _Rows = self._run(x, cache, lengths, (), True, parents, indices, reuse, force_sparse)
         return y
 
     def __repr__(self) -> str:
@@ -291,42 +270,44 @@ class Layer:
             f"dtype={self.dtype} device={self.device}>"
         )
 
-    def _checked_rows(self, x: Any, cache: object) -> int:
-        tensor_type = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
-        if type(x) is not tensor_type and not isinstance(x, (np.ndarray, tensor_type)):
-            raise ValueError(f"x must be a NumPy array or a torch tensor, got {type(x).__name__}")
-        shape: tuple[int, ...] = x.shape
-        if len(shape) != 2 or shape[1] != self._hidden_size:
-            raise ValueError(
-                f"x must be [tokens, hidden_size={self._hidden_size}], got {list(shape)}"
-            )
-        check_type_of_x(x.dtype)
+    def _run(
+        self,
+        x: Any,
+        cache: object,
+        lengths: object,
+        saves: Sequence[Sequence[int]],
+        drafts: bool,
+        parents: object,
+        indices: Any,
+        reuse: bool,
+        force_sparse: bool,
+    ) -> Any:
+        arrays = kind_of(type(x))
         if not isinstance(cache, Cache):
             raise ValueError(f"cache must come from layer.new_cache, got {type(cache).__name__}")
         if cache._layer is not self._native:
             raise ValueError("cache belongs to another layer; each needs its own, from new_cache")
-        return shape[0]
+        source = x
+        if not cache._runner.takes(x):
+            self._check_rows(x)
+            cache._context()  # finds torch's current stream, which the host's arrays do not tell
+            source = arrays.converted(x, self._native)
+        given, written, reuse, force_sparse = checked_selection(
+            self._native, x, indices, reuse, force_sparse
+        )
+        lists = None if given is None else arrays.beside(given, source)
+        y = arrays.empty_like(source)
+        with cache._lock:
+            cache._runner.run(
+                source, y, lengths, saves, drafts, parents, lists, reuse, force_sparse
+            )
+        if written and lists is not given:
+            given[...] = lists
+        return y if source is x else arrays.restored(y, x)
 
-
-def _request_for(pieces: Pieces, cache: Cache, rows: int, save: object) -> Request:
-    if save is not None:
-        raise ValueError("a call that is cut into pieces saves no checkpoints")
-    if rows != len(pieces._rows):
-        raise ValueError(f"x must have the {len(pieces._rows)} rows of this rank, got {rows}")
-    return Request(length_list(pieces._lengths, cache._sequences), pieces=pieces._native)
-
-
-@functools.cache
-def _torch_forward() -> Callable[..., Any]:
-    from attnkit import _torch
-
-    return _torch.forward
-
-
-def _run(cache: Cache, request: Request, x: Any, rows: int, selection: Selection) -> Any:
-    with cache._lock:
-        # No row runs, but the request still counts.
-        if rows == 0 and not request.plain and request.pieces is None:
-            cache._pool.commit(request.plan(cache._pool))
-        forward = _host.forward_numpy if isinstance(x, np.ndarray) else _torch_forward()
-        return forward(cache, request, x, rows, selection)
+    def _check_rows(self, x: Any) -> None:
+        if len(x.shape) != 2 or x.shape[1] != self._hidden_size:
+            raise ValueError(
+                f"x must be [tokens, hidden_size={self._hidden_size}], got {list(x.shape)}"
+            )
+        check_type_of_x(x.dtype)

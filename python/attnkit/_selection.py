@@ -14,25 +14,8 @@ class Selection(NamedTuple):
     reuse: bool = False
     force_sparse: bool = False
 
-    def native(self, address: int, device: str) -> _core.Selection:
-        """For the lists, or a copy of them, at `address`."""
-        if self is _NONE:
-            return _NATIVE_NONE
-        if self.lists is None:
-            return _core.Selection(None, self.reuse, self.force_sparse)
-        view = _core.Tensor(address, "int32", self.lists.shape, device)
-        return _core.Selection(view, self.reuse, self.force_sparse)
-
-    @property
-    def address(self) -> int:
-        if self.lists is None:
-            return 0
-        is_numpy = isinstance(self.lists, np.ndarray)
-        return int(self.lists.ctypes.data if is_numpy else self.lists.data_ptr())
-
 
 _NONE = Selection()
-_NATIVE_NONE = _core.Selection(None, False, False)
 
 
 def checked_selection(

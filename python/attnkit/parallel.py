@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnkit import _core
-from attnkit._arguments import INT32_MAX, boolean, integer, integer_list, positive
+from attnkit._arguments import INT32_MAX, boolean, integer, positive
+from attnkit._core import integer_list
 from attnkit._devices import context_on
 
 if TYPE_CHECKING:
@@ -158,8 +159,8 @@ class Pieces:
                 integer("a key of cuts", sequence, 0, INT32_MAX): integer_list("a cut", cut)
                 for sequence, cut in (cuts or {}).items()
             }
-            self._lengths = integer_list("lengths", lengths)
-        self._native = _core.Pieces(context, layer, self._lengths, checked)
+            lengths = integer_list("lengths", lengths)
+        self._native = _core.Pieces(context, layer, lengths, checked)
         self._rows = np.frombuffer(self._native.rows, np.int32)
 
     @property

@@ -1,14 +1,14 @@
-// Unlike the rest of the binding, this part finds arrays, streams and workspaces itself: Python
-// would take longer over them than a decode step takes on a GPU.
+// It finds arrays, streams and workspaces itself: Python would take longer over them than a decode
+// step takes on a GPU.
 #include "binding.hpp"
 
 #include <nanobind/stl/pair.h>
 
 #include <algorithm>
-#include <deque>
 #include <type_traits>
 #include <utility>
 
+#include "../contexts.hpp"
 #include "../gil.hpp"
 #include "arguments.hpp"
 #include "attnkit/attention.hpp"
@@ -21,21 +21,11 @@ namespace {
 namespace nb = nanobind;
 using python::Arguments;
 
-// Small calls on the CPU reuse their workspace; a long prompt gives its own back.
-constexpr std::size_t kMostBytesKept = 256 << 20;
 constexpr std::size_t kMostBytesOfScores = 128 << 20;
 
 // What `ops.mode` sets.
 thread_local bool batch_invariant = false;
 thread_local bool validating = false;
-
-Context& context_on(Device device) {
-  thread_local std::deque<Context> by_mode[2];
-  std::deque<Context>& contexts = by_mode[batch_invariant ? 1 : 0];
-  const auto found = std::ranges::find(contexts, device, &Context::device);
-  if (found != contexts.end()) return *found;
-  return contexts.emplace_back(device, ContextOptions{.batch_invariant = batch_invariant});
-}
 
 template <class... Call>
 std::size_t useful_workspace(Context& context, const Call&... call) {
@@ -64,24 +54,17 @@ void run(const Arguments& arguments, std::type_identity_t<void (*)(Context&, con
          const Call&... call) {
   arguments.check_all_read();
   const python::Array& leading = arguments.leading();
-  const Device device = leading.tensor.device();
-  Context& context = context_on(device);
+  Context& context = *python::context_on(leading.tensor.device(), batch_invariant);
+  python::follow_stream(context, leading);
   const std::size_t bytes = useful_workspace(context, call...);
-  std::shared_ptr<void> workspace;
-  if (device.kind == DeviceKind::kCuda) {
-    context.set_stream(python::current_stream(*leading.library, device));
-    if (bytes > 0) workspace = python::allocate(*leading.library, device, bytes);
-    context.use_workspace(workspace.get(), bytes);
-  } else {
-    context.reserve_workspace(bytes);
-  }
+  const std::shared_ptr<void> workspace = python::take_scratch(context, leading, bytes);
+  context.use_workspace(workspace.get(), bytes);
   const python::ReleasedGil released;
   if (validating) {
     context.validate([&] { body(context, call...); });
   } else {
     body(context, call...);
   }
-  if (context.workspace_bytes() > kMostBytesKept) context.use_workspace(nullptr, 0);
 }
 
 Batch read_batch(Arguments& in) {

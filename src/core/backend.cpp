@@ -69,6 +69,10 @@ std::shared_ptr<void> Backend::allocate(std::size_t bytes) {
   return {data, std::free};
 }
 
+void Backend::upload(const Step& /*step*/, std::int32_t* to, std::span<const std::int32_t> values) {
+  std::ranges::copy(values, to);
+}
+
 void Backend::copy_bytes(void* to, const void* from, std::size_t bytes, void* /*stream*/) {
   std::memmove(to, from, bytes);
 }

@@ -73,11 +73,16 @@ class Backend {
   /// The type of a layer's intermediate values, given that of its input.
   virtual DType working_type(DType activations) const { return activations; }
 
-  /// Zero-filled and aligned to Arena::kAlignment. The defaults of these four serve CPU memory.
+  /// Zero-filled and aligned to Arena::kAlignment. The defaults of these serve CPU memory.
   virtual std::shared_ptr<void> allocate(std::size_t bytes);
   /// Between this device and the CPU, either way, after the stream's earlier work. It waits.
   virtual void copy_bytes(void* to, const void* from, std::size_t bytes, void* stream);
   virtual void synchronize(void* stream);
+  /// Writes the CPU's `values` to this device after the stream's earlier work, without waiting.
+  /// They may change once it returns.
+  virtual void upload(const Step& step, std::int32_t* to, std::span<const std::int32_t> values);
+  /// Whether the stream's work is going into a CUDA graph.
+  virtual bool is_capturing(void* /*stream*/) { return false; }
   /// `work` must run on the stream that it is given, and stay callable while the recording lives.
   virtual std::unique_ptr<Recording> record(std::function<void(void* stream)> work);
 

@@ -28,6 +28,22 @@ struct detail::ContextState {
 
 inline Backend& backend_of(Context& context) { return *detail::ContextState::of(context).backend; }
 
+inline bool is_capturing(Context& context) {
+  return backend_of(context).is_capturing(detail::ContextState::of(context).stream);
+}
+
+/// Writes the CPU's int32 `list` to the start of `memory`, as Backend::upload, and returns the
+/// copy.
+inline Tensor upload_list(Context& context, const Tensor& memory, const Tensor& list) {
+  detail::ContextState& state = detail::ContextState::of(context);
+  const Tensor copy = memory.slice(0, 0, list.numel());
+  state.backend->upload(
+      {*state.backend, state.stream, Arena(), state.log, false, true},
+      static_cast<std::int32_t*>(copy.data()),
+      {static_cast<const std::int32_t*>(list.data()), static_cast<std::size_t>(list.numel())});
+  return copy;
+}
+
 /// The workspace that `body(Step&)` takes. It runs nothing.
 template <class Body>
 std::size_t plan_step(Context& context, const Body& body, bool has_data = false) {

@@ -30,7 +30,7 @@ endfunction()
 add_library(attnkit_cuda MODULE
   backend.cpp choice.cpp device.cpp launch.cpp linear.cpp recording.cpp sparse_backend.cpp)
 attnkit_cuda_sources(attnkit_cuda
-  conv.cu indexed_copy.cu norm.cu skinny_linear.cu)
+  conv.cu indexed_copy.cu norm.cu skinny_linear.cu upload.cu)
 target_link_libraries(attnkit_cuda PRIVATE
   attnkit attnkit_internal CUDA::cudart_static CUDA::cublasLt)
 # The host process may hold another CUDA runtime, which must not meet ours.

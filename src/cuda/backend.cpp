@@ -17,6 +17,7 @@
 #include "cuda/recurrent/routes.hpp"
 #include "cuda/sparse_backend.hpp"
 #include "cuda/status.hpp"
+#include "cuda/upload.hpp"
 
 namespace attnkit::cuda {
 namespace {
@@ -33,6 +34,7 @@ class CudaBackend final : public Backend, public CudaParallelBackend {
     load_conv_kernels();
     load_norm_kernels();
     load_indexed_copy();
+    load_upload_kernels();
     load_recurrent_kernels();
     load_general_recurrent_kernel();
     load_deferred_kernels();
@@ -65,6 +67,18 @@ class CudaBackend final : public Backend, public CudaParallelBackend {
   void synchronize(void* stream) override {
     const DeviceGuard guard(index_);
     check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "finish the stream's work");
+  }
+
+  void upload(const Step& step, std::int32_t* to, std::span<const std::int32_t> values) override {
+    const DeviceGuard guard(index_);
+    run_upload(step, gpu(), to, values);
+  }
+
+  bool is_capturing(void* stream) override {
+    const DeviceGuard guard(index_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query the stream");
+    return status != cudaStreamCaptureStatusNone;
   }
 
   std::unique_ptr<Recording> record(std::function<void(void*)> work) override {

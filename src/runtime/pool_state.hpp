@@ -92,7 +92,9 @@ struct detail::PoolState {
   CacheSpec spec;
   Cache cache = Cache();
   std::shared_ptr<const pooling::Books> books;
-  Buffer uploads;  // on a GPU
+  // On a GPU. The last is in use, and the others stay because freeing would wait for the device.
+  std::vector<Buffer> uploads;
+  std::vector<std::int32_t> uploaded;  // what the last holds
 
   std::int64_t pass_tokens() const {
     return paging && paging->window ? options.step_tokens : pooling::kMaxCallTokens;
@@ -125,7 +127,7 @@ struct detail::PoolState {
   void branch(pooling::Books& edited, std::int64_t sequence, std::int64_t holder,
               std::int64_t length) const;
 
-  /// The list on the context's device, until the next upload.
+  /// The list on the context's device, until the next upload. It does not wait.
   Tensor upload(Context& context, const Tensor& list);
   /// Makes these the books, unless the context only validates.
   void adopt(const Context& context, std::shared_ptr<const pooling::Books> edited);

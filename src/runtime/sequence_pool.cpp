@@ -19,6 +19,7 @@ using detail::PoolState;
 using pooling::Books;
 
 constexpr std::int64_t kMaxPagedTokens = 1 << 30;
+constexpr std::int64_t kLeastUploads = 1024;
 
 void check_range(const char* name, std::int64_t value, std::int64_t most) {
   require(value >= 1 && value <= most, name, " must be from 1 to ", most, ", got ", value);
@@ -105,12 +106,21 @@ Buffer read_slot(PoolState& own, Context& context, std::string_view name, std::i
 Tensor PoolState::upload(Context& context, const Tensor& list) {
   check_device(context);
   if (context.device().kind != DeviceKind::kCuda) return list;
-  if (!uploads.tensor().defined() || uploads.tensor().numel() < list.numel()) {
-    uploads = context.allocate(DType::kI32, {2 * list.numel()});
+  require(!is_capturing(context),
+          "this call of a pool cannot be captured in a CUDA graph; only the run of a plan can");
+  if (uploads.empty() || uploads.back().tensor().numel() < list.numel()) {
+    uploads.push_back(context.allocate(DType::kI32, {std::max(2 * list.numel(), kLeastUploads)}));
+    uploaded.clear();
   }
-  const Tensor copy = uploads.tensor().slice(0, 0, list.numel());
-  context.copy(copy, list);
-  return copy;
+  const Tensor& memory = uploads.back().tensor();
+  const std::span values(static_cast<const std::int32_t*>(list.data()), list.numel());
+  // Without pages, one decode step has the list of the one before.
+  if (!std::ranges::equal(values, uploaded)) {
+    uploaded.clear();
+    upload_list(context, memory, list);
+    uploaded.assign(values.begin(), values.end());
+  }
+  return memory.slice(0, 0, list.numel());
 }
 
 Tensor SequencePool::Plan::table() const {

@@ -89,20 +89,16 @@ def test_lengths_in_any_container(gdn, container):
     assert_close(y, gdn.expected(TOKENS).output, "float32")
 
 
-def general_way_is_closed(*_):
-    pytest.fail("a plain call on the CPU took the general way")
-
-
 @pytest.mark.parametrize("kind", [torch.Tensor.numpy, torch.clone, torch.Tensor.requires_grad_])
-def test_the_short_way_gives_the_bits_of_the_general_one(model, kind, monkeypatch):
+def test_rows_give_the_same_bits_whether_or_not_they_need_a_copy(model, kind):
     layer = model.load("cpu")
-    short, general = (layer.new_cache(sequences=2, tokens=TOKENS) for _ in range(2))
+    direct, copied = (layer.new_cache(sequences=2, tokens=TOKENS) for _ in range(2))
     for lengths in ([1, 0], [12, 7], (1, 1)):
-        x = kind(model.input(sum(lengths)).clone())
-        expected = layer(x, general, iter(lengths))
-        with monkeypatch.context() as patch:
-            patch.setattr("attnkit._layer._run", general_way_is_closed)
-            y = layer(x, short, lengths)
+        rows = model.input(sum(lengths))
+        spaced = kind(rows.repeat_interleave(2, dim=1))[:, ::2]
+        x = kind(torch.cat([rows, rows], dim=1))[:, : layer.hidden_size]
+        y = layer(x, direct, lengths)
         assert type(y) is type(x)
-        np.testing.assert_array_equal(y, expected)  # which refuses a tensor with a gradient
-    assert short.lengths == general.lengths == [14, 8]
+        # It refuses a tensor with a gradient.
+        np.testing.assert_array_equal(y, layer(spaced, copied, iter(lengths)))
+    assert direct.lengths == copied.lengths == [14, 8]

@@ -57,7 +57,7 @@ def test_a_step_in_a_cuda_graph(model, dtype, lengths):
     layer = model.load("cuda", dtype)
     cache = layer.new_cache(sequences=2, tokens=TOKENS)
     x = for_layer(layer, model.input(sum(lengths)))
-    layer(x, cache, lengths)
+    layer(x[:1], cache, [0, 1])
     before = snapshot(cache)
     graph = torch.cuda.CUDAGraph()
     with capture(graph):
@@ -115,13 +115,56 @@ def test_a_step_far_longer_than_the_window_cannot_be_captured(saved_model):
     assert cache.lengths == [0]
 
 
-def test_capturing_lengths_that_never_ran_is_refused(gdn):
-    layer = gdn.load("cuda")
+def test_graphs_of_several_lengths_take_turns(gdn):
+    layer = gdn.load("cuda", "bfloat16")
     cache = layer.new_cache(tokens=TOKENS)
-    x = gdn.input(3).cuda()
-    with capture(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="same lengths"):
-        layer(x + 1, cache)
+    source = for_layer(layer, gdn.input(TOKENS))
+    steps = {}
+    for length in (1, 3, 5):
+        x, graph = source[:length].clone(), torch.cuda.CUDAGraph()
+        with capture(graph):
+            steps[length] = (x, graph, layer(x, cache))
+    outputs = []
+    for rows in source.split([5, 1, 3, 5, 3, 2, 1]):
+        if len(rows) not in steps:
+            outputs.append(layer(rows, cache))
+            continue
+        x, graph, y = steps[len(rows)]
+        x.copy_(rows)
+        cache.advance([len(rows)])
+        graph.replay()
+        outputs.append(y.clone())
+    assert_sequence(torch.cat(outputs), cache.state(0), gdn.expected(TOKENS), "bfloat16")
+
+
+def test_what_a_graph_cannot_hold_is_refused(gdn):
+    layer = gdn.load("cuda", "bfloat16")
+    cache = layer.new_cache(tokens=TOKENS, draft_tokens=3)
+    x = for_layer(layer, gdn.input(3))
+    on_host = x.cpu()
+    refused = {
+        "verifies": lambda: layer.verify(x, cache),
+        "x must be on cuda:0": lambda: layer(on_host, cache),
+        "advance cannot be captured": lambda: cache.advance([1]),
+    }
+    with capture(torch.cuda.CUDAGraph()):
+        x.add_(1)  # torch warns of an empty graph
+        for message, call in refused.items():
+            with pytest.raises(ValueError, match=message):
+                call()
     assert cache.lengths == [0]
+
+
+@pytest.mark.parametrize("sequences", [20, 300, 3000])
+def test_a_batch_of_any_size_reaches_the_gpu(saved_model, sequences):
+    model = saved_model("inkling_local")
+    layer = model.load("cuda", "bfloat16")
+    cache = layer.new_cache(sequences=sequences, tokens=TOKENS, page_size=16)
+    source = for_layer(layer, model.input(3))
+    outputs = [layer(row.expand(sequences, -1), cache, [1] * sequences) for row in source]
+    for i in (0, sequences // 2, sequences - 1):
+        output = torch.stack([rows[i] for rows in outputs])
+        assert_sequence(output, cache.state(i), model.expected(3), "bfloat16")
 
 
 def test_numpy_and_cuda_tensors_continue_one_sequence(gdn):
