@@ -282,7 +282,7 @@ class Layer:
         reuse: bool,
         force_sparse: bool,
     ) -> Any:
-        arrays = kind_of(type(x))
+        arrays = kind_of(x.__class__)
         if not isinstance(cache, Cache):
             raise ValueError(f"cache must come from layer.new_cache, got {type(cache).__name__}")
         if cache._layer is not self._native:

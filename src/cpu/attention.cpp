@@ -40,7 +40,7 @@ class TileTask {
 
   void attend(int sequence, const QueryTile& tile, int first_position, KeyRange range,
               const RunningSoftmax& softmax) {
-    loop_.load_queries(tile, call_.q, call_.scale * call_.cache.k_scale);
+    loop_.set_queries(tile, call_.q, call_.scale * call_.cache.k_scale);
     bias_.start(tile, first_position);
     softmax.clear(tile.rows());
     loop_.attend(range, PagedKeys{call_.cache, sequence, tile.kv_head},

@@ -109,25 +109,13 @@ class AttentionLoop {
 #endif
   }
 
-  void load_queries(const QueryTile& tile, const Rows& q, float scale) {
+  /// `attend` reads them, since the keys' type decides the form that they take.
+  void set_queries(const QueryTile& tile, const Rows& q, float scale) {
     tile_ = tile;
-    direct_ = tile.whole && tile.rows() <= kMaxDirectRows && dim_ % (kMaxDirectWidth * kLanes) == 0;
-    for (int row = 0; row < tile.rows(); ++row) {
-      float* const query = queries_[row];
-      load_row(tile.in(q, row), dim_, query, padded_);
-      for (int i = 0; i < padded_; i += kLanes) {
-        store(hn::Mul(load(query + i), splat(scale)), query + i);
-      }
-    }
+    q_ = q;
     scale_ = scale;
-#if HWY_TARGET == HWY_AVX3
-    has_bf16_queries_ = !direct_ && q.dtype == DType::kBF16;
-    for (int row = 0; has_bf16_queries_ && row < tile.rows(); ++row) {
-      const void* const query = tile.in(q, row).data;
-      if (amx_) amx_->stage_query(row, query);
-      if (query_pairs_) std::memcpy((*query_pairs_)[row], query, dim_ * sizeof(Bf16));
-    }
-#endif
+    direct_ = tile.whole && tile.rows() <= kMaxDirectRows && dim_ % (kMaxDirectWidth * kLanes) == 0;
+    staged_for_.reset();
   }
 
   /// Adds the keys in `range`, which must all be readable, to `softmax`. Keys in several segments
@@ -136,6 +124,7 @@ class AttentionLoop {
   void attend(KeyRange range, const Keys& keys, const Visibility& visibility, const Bias& bias,
               const RunningSoftmax& softmax) {
     dtype_ = keys.dtype();
+    if (std::exchange(staged_for_, dtype_) != dtype_) stage_queries();
 #if HWY_TARGET == HWY_AVX3
     std::optional<amx::Session> session;
     if (amx_ && scores_in_bf16()) session.emplace();
@@ -170,6 +159,24 @@ class AttentionLoop {
 
  private:
   static_assert(kPanelChannels == kBlockKeys, "one panel serves keys and values");
+
+  void stage_queries() {
+    for (int row = 0; row < tile_.rows(); ++row) {
+      const Elements given = tile_.in(q_, row);
+#if HWY_TARGET == HWY_AVX3
+      if (scores_in_bf16()) {
+        if (amx_) amx_->stage_query(row, given.data);
+        if (query_pairs_) std::memcpy((*query_pairs_)[row], given.data, dim_ * sizeof(Bf16));
+        continue;
+      }
+#endif
+      float* const query = queries_[row];
+      load_row(given, dim_, query, padded_);
+      for (int i = 0; i < padded_; i += kLanes) {
+        store(hn::Mul(load(query + i), splat(scale_)), query + i);
+      }
+    }
+  }
 
   void look_ahead(const BlockRows& rows) {
     ahead_ = Lookahead({rows.in_order.data(), rows.found}, dim_ * static_cast<int>(size_of(dtype_)),
@@ -266,7 +273,9 @@ class AttentionLoop {
   }
 
 #if HWY_TARGET == HWY_AVX3
-  bool scores_in_bf16() const { return has_bf16_queries_ && dtype_ == DType::kBF16; }
+  bool scores_in_bf16() const {
+    return (amx_ || query_pairs_) && !direct_ && q_.dtype == DType::kBF16 && dtype_ == DType::kBF16;
+  }
 
   // Calls `body(first row, rows)` for each strip in which some row sees the block.
   template <class Body>
@@ -304,7 +313,6 @@ class AttentionLoop {
 
   std::optional<AmxProducts> amx_;
   std::optional<Matrix> query_pairs_;  // unscaled
-  bool has_bf16_queries_ = false;
 #endif
 
   int dim_;
@@ -314,6 +322,8 @@ class AttentionLoop {
   Matrix logits_;
   Matrix panel_;
   QueryTile tile_{};
+  Rows q_;
+  std::optional<DType> staged_for_;  // the type of the keys
   float scale_ = 0;
   bool direct_ = false;
   DType dtype_ = DType::kF32;

@@ -69,7 +69,7 @@ class DenseTask {
   }
 
   void attend() {
-    loop_.load_queries(tile_, call_.q, call_.scale);
+    loop_.set_queries(tile_, call_.q, call_.scale);
     for (int row = 0; row < tile_.tokens; ++row) {
       load_row(tile_.in(call_.q_rotary, row), call_.rotary, q_rotary_[row], 0);
       for (int i = 0; i < call_.rotary; ++i) q_rotary_[row][i] *= call_.scale;

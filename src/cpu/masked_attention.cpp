@@ -77,7 +77,7 @@ class TileTask {
 
   /// `share` counts among the blocks that the tile sees.
   void attend(const QueryTile& tile, KeyRange share, const RunningSoftmax& softmax) {
-    loop_.load_queries(tile, call_.q, call_.scale);
+    loop_.set_queries(tile, call_.q, call_.scale);
     if (call_.masked_softmax) {
       std::fill_n(wanted_, mask_.blocks(), ~KeyBits{0});
       std::fill_n(lowest_, tile.rows(), std::numeric_limits<float>::infinity());

@@ -1,7 +1,5 @@
 #include "support/staging.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -15,16 +13,14 @@ namespace {
 constexpr std::size_t kCapacity = std::size_t{256} << 20;
 constexpr std::size_t kGuardBytes = Arena::kAlignment;
 
-// Under ASan, `new` would mark all of it each time, which takes longer than most tests.
-std::shared_ptr<std::byte> map_capacity() {
-  void* data = mmap(nullptr, kCapacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require(data != MAP_FAILED, "staging: cannot map ", kCapacity, " bytes");
-  return {static_cast<std::byte*>(data), [](std::byte* start) { munmap(start, kCapacity); }};
+// The back end maps it. With `new`, ASan would mark all of it, which takes longer than most tests.
+std::shared_ptr<std::byte> take_capacity() {
+  return std::static_pointer_cast<std::byte>(make_reference_backend(1)->allocate(kCapacity));
 }
 
 }  // namespace
 
-Staging::Staging(Context& context) : context_(context), host_(map_capacity()) {}
+Staging::Staging(Context& context) : context_(context), host_(take_capacity()) {}
 
 Tensor Staging::allocate(const std::string& name, DType dtype, const Dims& shape,
                          int misalignment) {
