@@ -39,12 +39,12 @@ const std::shared_ptr<Context>& context_on(Device device, bool batch_invariant) 
 }
 
 void follow_stream(Context& context, const Array& leading) {
-  if (on_gpu(leading)) context.set_stream(current_stream(*leading.library, context.device()));
+  if (on_gpu(leading)) context.set_stream(current_stream(leading.library, context.device()));
 }
 
 std::shared_ptr<void> take_scratch(Context& context, const Array& leading, std::size_t bytes) {
   if (bytes == 0) return nullptr;
-  if (on_gpu(leading)) return allocate(*leading.library, context.device(), bytes);
+  if (on_gpu(leading)) return allocate(leading.library, context.device(), bytes);
   // A call on the host's arrays has finished when it returns, so the next may have its memory.
   Kept& kept = kept_for(context.device());
   if (bytes <= kept.scratch_bytes) return kept.scratch;

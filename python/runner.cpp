@@ -30,6 +30,8 @@ struct Request {
   std::vector<SavePoint> saves;
   std::optional<Integers> parents;  // of drafts; empty for chains
   const Pieces* pieces = nullptr;
+
+  bool is_plain() const { return saves.empty() && !parents && pieces == nullptr; }
 };
 
 struct Operands {
@@ -66,7 +68,8 @@ class Runner {
     try {
       const Tensor view = python::view_array("x", x).tensor;
       return view.rank() == 2 && view.size(1) == layer_.info().hidden_size && is_native(view) &&
-             view.data() != nullptr && view.stride(1) == 1 && view.stride(0) >= view.size(1);
+             view.data() != nullptr && view.stride(1) == 1 &&
+             (view.size(0) == 1 || view.stride(0) >= view.size(1));
     } catch (const Error&) {
       return false;
     }
@@ -85,6 +88,8 @@ class Runner {
                          {lists, reuse, force_sparse}};
     Request request = read_request(lengths, saves, rows);
     if (drafts) request.parents = read_parents(parents, rows);
+    // It asks nothing of the cache, which may therefore hold drafts.
+    if (rows == 0 && request.is_plain() && request.lengths == Integers(sequences_)) return;
     Context& context = *python::context_on(layer_.device(), batch_invariant_);
     python::follow_stream(context, leading);
     const bool captured = is_capturing(context);
@@ -139,7 +144,7 @@ class Runner {
   }
 
   void check_capturable(const Request& request, const Operands& given) const {
-    require(request.saves.empty() && !request.parents && request.pieces == nullptr,
+    require(request.is_plain(),
             "a call that verifies, saves or takes pieces cannot be captured in a CUDA graph");
     require(is_native(given.input), "x must be on ", layer_.device(),
             " for a CUDA graph to capture the call");

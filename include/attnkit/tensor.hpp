@@ -102,7 +102,11 @@ class Tensor {
   Tensor reshape(const Dims& shape) const;
 
  private:
-  int checked_axis(int axis) const;
+  int checked_axis(int axis) const {
+    if (axis < 0 || axis >= rank()) refuse_axis(axis);
+    return axis;
+  }
+  [[noreturn]] void refuse_axis(int axis) const;
 
   void* data_ = nullptr;
   Dims shape_;

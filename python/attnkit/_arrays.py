@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from attnkit import _core
 from attnkit._arguments import FLOAT_NAMES
 
+_LAYER_TYPES = {f"torch.{name}": own for own, name in FLOAT_NAMES.items()} | {"torch.int32": "i32"}
+
 
 class Kind(NamedTuple):
     empty_like: Callable[[Any], Any]
@@ -55,3 +57,28 @@ def kind_of(array_type: type) -> Kind:
         restored=lambda y, x: y.to(x.device, x.dtype),
         beside=lambda lists, x: lists.to(x.device),
     )
+
+
+# The binding calls these three.
+
+
+def view_of(x: Any) -> _core.Tensor | None:
+    """For torch before 2.11, whose tensors lack DLPack's exchange table. None for anything else."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        return None
+    dtype = _LAYER_TYPES.get(str(x.dtype))
+    if dtype is None or x.device.type not in ("cpu", "cuda"):
+        return None
+    return _core.Tensor(x.data_ptr(), dtype, x.shape, x.stride(), str(x.device))
+
+
+def device_bytes(index: int, size: int) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(size, dtype=torch.uint8, device=f"cuda:{index}")
+
+
+def allocation_error() -> type[RuntimeError]:
+    """Programs catch torch's own, to try again with fewer tokens."""
+    torch = sys.modules.get("torch")
+    return RuntimeError if torch is None else torch.cuda.OutOfMemoryError

@@ -149,7 +149,8 @@ class Cache:
     def advance(self, lengths: Iterable[SupportsIndex]) -> None:
         """Readies the cache for one replay of a CUDA graph that captured a call with `lengths`.
 
-        It counts the tokens and gives them pages, so each replay of a paged layer needs it.
+        It counts the tokens and gives them pages, so each replay of a paged layer needs it. It
+        queues on the current stream, which must be the replay's or ordered before it.
         """
         new = integer_list("lengths", lengths)
         with self._lock:

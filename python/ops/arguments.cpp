@@ -14,11 +14,12 @@ Arguments::Arguments(std::string_view operation) : operation_(operation) {
   entries_.reserve(kUsualEntries);
 }
 
-void Arguments::add(const nb::dict& values) {
+void Arguments::add(const nb::dict& values, bool trusted) {
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   while (PyDict_Next(values.ptr(), &position, &key, &value) != 0) {
+    if (trusted && value == Py_None) continue;
     Py_ssize_t size = 0;
     const char* name = PyUnicode_AsUTF8AndSize(key, &size);
     if (name == nullptr) throw nb::python_error();
@@ -33,7 +34,9 @@ bool Arguments::has(std::string_view name) const {
 
 nb::handle Arguments::take(std::string_view name) {
   for (Entry& entry : entries_) {
-    if (entry.name != name) continue;
+    // Most names differ in their size or their first letter, which takes no call to tell.
+    if (entry.name.size() != name.size() || entry.name[0] != name[0] || entry.name != name)
+      continue;
     const nb::handle value = entry.value;
     entry = entries_.back();
     entries_.pop_back();

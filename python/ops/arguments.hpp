@@ -18,8 +18,8 @@ class Arguments {
  public:
   explicit Arguments(std::string_view operation);
 
-  /// `values` must outlive this object.
-  void add(const nanobind::dict& values);
+  /// `values` must outlive this object. If their names are `trusted`, it drops those that are None.
+  void add(const nanobind::dict& values, bool trusted = false);
   bool has(std::string_view name) const;
 
   Tensor input(std::string_view name);

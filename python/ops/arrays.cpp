@@ -161,14 +161,22 @@ Array view_exchanged(std::string_view name, nb::handle object, const ExchangeApi
           true, &library};
 }
 
+// The few steps that need torch's Python functions.
+nb::object through_python(const char* function, const char* module = "attnkit._arrays") {
+  return nb::module_::import_(module).attr(function);
+}
+
+Array view_without_exchange(std::string_view name, nb::handle object) {
+  const nb::object view = through_python("view_of")(object);
+  require(!view.is_none(), name, " must be a NumPy array or a tensor of torch 2.11 or later, got ",
+          nb::inst_name(object).c_str());
+  return {nb::cast<Tensor>(view)};
+}
+
 Array view_numpy(std::string_view name, nb::handle object) {
   static const nb::handle attribute = PyUnicode_InternFromString("__array_struct__");
   const nb::object capsule = nb::getattr(object, attribute, nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), nullptr) == 0) {
-    fail(ErrorKind::kInvalidArgument, name,
-         " must be a NumPy array or a tensor of torch 2.11 or later, got ",
-         nb::inst_name(object).c_str());
-  }
+  if (PyCapsule_IsValid(capsule.ptr(), nullptr) == 0) return view_without_exchange(name, object);
   const auto& array = *static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
   const DType dtype = dtype_of(name, object, array);
   require((array.flags & ArrayInterface::kNativeOrder) != 0, name,
@@ -194,15 +202,23 @@ Array view_array(std::string_view name, nb::handle object) {
   return library != nullptr ? view_exchanged(name, object, *library) : view_numpy(name, object);
 }
 
-void* current_stream(const ExchangeApi& library, Device device) {
+void* current_stream(const ExchangeApi* library, Device device) {
+  if (library == nullptr) {
+    return PyLong_AsVoidPtr(
+        through_python("current_stream", "attnkit._devices")(to_string(device).c_str()).ptr());
+  }
   void* stream = nullptr;
-  if (library.current_stream(nb::device::cuda::value, device.index, &stream) != 0) {
+  if (library->current_stream(nb::device::cuda::value, device.index, &stream) != 0) {
     throw nb::python_error();
   }
   return stream;
 }
 
-std::shared_ptr<void> allocate(const ExchangeApi& library, Device device, std::size_t bytes) {
+std::shared_ptr<void> allocate(const ExchangeApi* library, Device device, std::size_t bytes) {
+  if (library == nullptr) {
+    const nb::object memory = through_python("device_bytes")(device.index, bytes);
+    return {PyLong_AsVoidPtr(memory.attr("data_ptr")().ptr()), [memory](void* /*data*/) {}};
+  }
   auto size = static_cast<std::int64_t>(bytes);
   DlTensor prototype{.device = {nb::device::cuda::value, device.index},
                      .ndim = 1,
@@ -213,9 +229,11 @@ std::shared_ptr<void> allocate(const ExchangeApi& library, Device device, std::s
     *static_cast<std::string*>(context) = message;
   };
   OwnedDlTensor* owned = nullptr;
-  if (library.allocate(&prototype, &owned, &cause, report) != 0) {
-    fail(ErrorKind::kDevice, "cannot allocate a workspace of ", bytes,
-         " bytes: ", cause.substr(0, cause.find('\n')));
+  if (library->allocate(&prototype, &owned, &cause, report) != 0) {
+    const std::string message = concat("cannot allocate a workspace of ", bytes,
+                                       " bytes: ", cause.substr(0, cause.find('\n')));
+    PyErr_Format(through_python("allocation_error")().ptr(), "%s", message.c_str());
+    throw nb::python_error();
   }
   return {static_cast<std::byte*>(owned->tensor.data) + owned->tensor.byte_offset,
           [owned](void* /*data*/) { owned->release(owned); }};

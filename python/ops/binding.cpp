@@ -307,7 +307,7 @@ void bind_operations(nb::module_& module) {
   const auto bind = [&](const char* name, void (*body)(Arguments&)) {
     operations[name] = nb::cpp_function([name, body](const nb::dict& batch, const nb::dict& own) {
       Arguments arguments(name);
-      arguments.add(batch);
+      arguments.add(batch, /*trusted=*/true);
       arguments.add(own);
       body(arguments);
     });

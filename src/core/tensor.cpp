@@ -134,9 +134,8 @@ Tensor::Tensor(void* data, DType dtype, const Dims& shape, const Dims& strides, 
   checked_product(numel(), element_bytes);
 }
 
-int Tensor::checked_axis(int axis) const {
-  require(axis >= 0 && axis < rank(), "tensor: no axis ", axis, " in shape ", shape_);
-  return axis;
+void Tensor::refuse_axis(int axis) const {
+  fail(ErrorKind::kInvalidArgument, "tensor: no axis ", axis, " in shape ", shape_);
 }
 
 std::int64_t Tensor::numel() const { return product(shape_); }

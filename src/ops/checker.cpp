@@ -83,8 +83,9 @@ void Checker::shape(const char* name, const Tensor& tensor,
   that(tensor.device() == memory_of(device_), name, " must be on ", memory_of(device_),
        ", but is on ", tensor.device());
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data());
-  that(address % size_of(tensor.dtype()) == 0, name, " must be aligned to its ",
-       size_of(tensor.dtype()), "-byte elements, got address ", tensor.data());
+  const std::size_t bytes = size_of(tensor.dtype());
+  that((address & (bytes - 1)) == 0, name, " must be aligned to its ", bytes,
+       "-byte elements, got address ", tensor.data());
   that(address != 0 || !has_data_ || tensor.numel() == 0, name, " has a null data pointer");
 }
 
@@ -105,7 +106,7 @@ void Checker::last_axis_contiguous(const char* name, const Tensor& tensor) const
 }
 
 void Checker::writable(const char* name, const Tensor& tensor) const {
-  if (tensor.numel() == 0) return;
+  if (tensor.is_contiguous() || tensor.numel() == 0) return;
   std::array<std::pair<std::int64_t, std::int64_t>, Dims::kMaxRank> axes{};  // stride, size
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     axes[axis] = {tensor.stride(axis), tensor.size(axis)};

@@ -115,6 +115,24 @@ TEST_P(Safety, ColdStart) {
   }
 }
 
+// A replay would repeat the call without the pool's knowledge.
+TEST_P(Safety, APoolsOwnCallRefusesCapture) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU captures";
+  each([&](const Model& model) {
+    ColdLayer cold(context(), model);
+    SequencePool& pool = cold.server.pool;
+    const auto step = [&] {
+      pool.forward(context(), std::array{std::int64_t{1}}, cold.x.tensor().slice(0, 0, 1),
+                   cold.y.tensor().slice(0, 0, 1));
+    };
+    record(context(), [&] { EXPECT_THAT(step, fails_with("cannot be captured")) << model.name; });
+    EXPECT_EQ(pool.lengths()[0], 0);
+    step();
+    context().synchronize();
+    EXPECT_EQ(pool.lengths()[0], 1);
+  });
+}
+
 // What a call threw, or else the kernels that it considered.
 std::string outcome_of(Context& context, const std::function<void()>& call) {
   try {

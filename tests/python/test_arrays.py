@@ -102,3 +102,22 @@ def test_rows_give_the_same_bits_whether_or_not_they_need_a_copy(model, kind):
         # It refuses a tensor with a gradient.
         np.testing.assert_array_equal(y, layer(spaced, copied, iter(lengths)))
     assert direct.lengths == copied.lengths == [14, 8]
+
+
+def test_a_tensor_of_torch_before_2_11(model, torch_device):
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    layer = model.load(torch_device)
+    x = model.input(TOKENS).to(torch_device)
+    assert torch.equal(run(layer, x.as_subclass(Older)), run(layer, x))
+
+
+def test_no_tokens_leave_drafts_alone(gdn):
+    layer = gdn.load("cpu")
+    cache = layer.new_cache(tokens=TOKENS, draft_tokens=3)
+    x = gdn.input(3)
+    layer.verify(x, cache)
+    assert layer(x[:0], cache).shape == (0, gdn.hidden_size)
+    cache.commit([2])
+    assert cache.lengths == [2]

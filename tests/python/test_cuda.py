@@ -178,3 +178,17 @@ def test_numpy_and_cuda_tensors_continue_one_sequence(gdn):
     ]
     output = torch.cat([rows.cpu() for rows in outputs])
     assert_sequence(output, cache.state(0), gdn.expected(TOKENS), "float32")
+
+
+def test_no_memory_for_the_workspace_is_torchs_own_error(gdn):
+    layer = gdn.load("cuda", "bfloat16")
+    cache = layer.new_cache(tokens=TOKENS)
+    x = for_layer(layer, gdn.input(TOKENS))  # the output fits in the same block of torch's
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-9)
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="workspace"):
+            layer(x, cache)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_close(layer(x, cache), gdn.expected(TOKENS).output, "bfloat16")
