@@ -1,6 +1,7 @@
 // Turns each row's list into offsets in the cache and closes its gaps. The attention kernels then
 // need no page table, mask only their last tile, and give the same bits wherever the gaps were.
 #include "cuda/launch.hpp"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/sparse/kernels.hpp"
 #include "cuda/threads.cuh"
 
@@ -42,6 +43,9 @@ __global__ void __launch_bounds__(kThreads) list_keys(const __grid_constant__ Pl
   const int warp = thread / kWarpLanes;
   const int lane = thread % kWarpLanes;
   std::uint32_t* list = plan.offsets + std::int64_t{row} * plan.list_stride;
+  if (thread * kLaneEntries < call.indices.k) {
+    ptx::prefetch_l2(call.indices.row(row) + thread * kLaneEntries);
+  }
   wait_for_earlier_kernels();
 
   int count = 0;

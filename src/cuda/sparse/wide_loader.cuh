@@ -21,10 +21,6 @@ class Loader {
   __device__ __forceinline__ void fill(int stage) {
     earlier_format_ = format_;
     left_ > 0 ? fill_keys(ring_.stages[stage]) : fill_queries(stage);
-    if (left_ > 0) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) offsets_[pass] = list_[row(pass)];
-    }
     if constexpr (kFp8) ptx::commit_copies();
     if constexpr (!kFp8) {
       ring_.filled[stage].arrive_after_copies();
@@ -90,20 +86,30 @@ class Loader {
     }
   }
 
+  __device__ __forceinline__ void load_offsets() {
+    if (left_ <= 0) return;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) offsets_[pass] = list_[row(pass)];
+  }
+
   __device__ __forceinline__ void fill_keys(Stage& stage) {
     const bool scaled = kIsBf16<T> && plan_.call.cache.dtype == DType::kU8;
     format_ = scaled ? Format::kBlockScaled : Format::kPlainFp8;
+    const char* keys[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) keys[pass] = plan_.cached_row(offsets_[pass]);
+    left_ -= kListTile;
+    list_ += kListTile;
+    load_offsets();  // after the copies, it would return only once they had landed
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const char* key = plan_.cached_row(offsets_[pass]);
+      const char* key = keys[pass];
       if constexpr (kFp8) {
         copy_fp8_row(stage, row(pass), key, key + (scaled ? BlockScaledRow::kRotaryAt : kLatent));
       } else {
         copy_wide_row(stage, row(pass), key, key + kLatent * sizeof(T));
       }
     }
-    left_ -= kListTile;
-    list_ += kListTile;
   }
 
   __device__ __forceinline__ void fill_queries(int stage) {
@@ -130,6 +136,7 @@ class Loader {
       const KeyRange keys = plan_.keys(work);
       list_ = keys.offsets;
       left_ = __shfl_sync(tile::kWholeWarp, keys.count, 0);  // so that it is seen to be uniform
+      load_offsets();
     }
     if (threadIdx.x == 0) ring_.tasks[stage] = {work_, left_};
     work_ += static_cast<int>(gridDim.x);
