@@ -46,7 +46,8 @@ __device__ __forceinline__ float silu_if(bool applies, float x) {
 }
 
 __device__ __forceinline__ float activate(float gate, ops::GateActivation activation) {
-  return (activation == ops::GateActivation::kSilu ? gate : 1) * sigmoid(gate);
+  const float share = sigmoid(gate);
+  return activation == ops::GateActivation::kSilu ? gate * share : share;
 }
 
 /// One entry of the output norm. The selection keeps padding zero whatever its gate holds.

@@ -45,6 +45,16 @@ TEST(ChunkedRoute, OneSequenceOfManyHeadsGoesInTurnOrThroughThePipeline) {
   EXPECT_EQ(method(kda({8192}), kA100), Method::kInTurn);
 }
 
+TEST(ChunkedRoute, AMixerKeepsItsPreparersUnlessThereAreFurtherPrompts) {
+  const auto scanners = [](const DeltaRuleCall& call) {
+    return choose_route(kH100, call, true).scanners;
+  };
+  EXPECT_EQ(choose_route(kH100, kda({8192}), false).scanners, 44);
+  EXPECT_EQ(scanners(kda({8192, 1, 1, 1})), 32);
+  EXPECT_EQ(scanners(kda({4096, 4096})), 41);
+  EXPECT_EQ(scanners(kda(std::vector(8, 2048))), 44);
+}
+
 TEST(ChunkedRoute, ALongSequenceOfFewHeadsIsCutOnAnyGpu) {
   EXPECT_EQ(choose_route(kH100, gdn({32768}, 2, 8), false).cuts, 7);
   EXPECT_EQ(method(kda({32768}, 4), kA100, true), Method::kCut);

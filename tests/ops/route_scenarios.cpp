@@ -67,6 +67,9 @@ std::vector<Scenario> route_scenarios() {
   const Config fused{.key_heads = 4, .value_heads = 8, .hopper_route = "fused"};
   add_variants(fused, many_prompts());
   add(fused, many_prompts(), "head_major", [](Config& c) { c.layout = Layout::kHeadMajor; });
+  // Each block then takes several scans in a row, whose chunks share its ring.
+  add(fused, many_prompts(), "many_heads",
+      [](Config& c) { c.key_heads = 16, c.value_heads = 48, c.key_dim = 16, c.value_dim = 16; });
   return scenarios;
 }
 

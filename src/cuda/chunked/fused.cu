@@ -2,8 +2,11 @@
 // and the output touch memory. Four warpgroups work on successive chunks:
 //
 //   inverters  make T
-//   movers     load the rows and the gates, make B, and store the output
+//   movers     draw the tasks, load the rows and the gates, make B, and store the output
 //   carriers   two, each with a slab of the state
+//
+// The chunks of all a block's tasks form one stream, so the ring never runs dry between two. The
+// three loops together must fit the instruction cache, which holds about 2000 instructions.
 #define ATTNKIT_RECOMPUTE_ADDRESSES
 #include "cuda/attention/tensor_map.hpp"
 #include "cuda/chunked/fused_rows.cuh"
@@ -40,171 +43,222 @@ struct Stage {
   Inverse inverse;
 };
 
+/// Whose chunk a stage holds.
+struct Label {
+  int index;
+  int head;
+  int begin;
+  int length;  // 0 ends the stream
+  HeadPlace output_head;
+};
+
 struct Shared {
   Slots<Stage> stages;
   Slots<Tile, 2> attention;  // the movers make one only when the second before is consumed
   Tile system;
+  Slots<ChunkGates, kStages - 1 + kBlocks> gates;  // each mover warp reads a chunk's, all at once
   Slots<TokenScales> scales;
-  Slots<ptx::Barrier> loaded;
-  Slots<ptx::Barrier> ready;  // T and B
+  Slots<Label, 8> labels;      // one mover may be a round ahead of the others
+  Slots<ptx::Barrier> loaded;  // q, k, the gates and the label
+  Slots<ptx::Barrier> ready;   // T, B and v
   Slots<ptx::Barrier> consumed;
-  ScanTickets tickets;
+  Tickets tickets;
+
+  /// Waits for a step's rows. The shuffle tells the compiler that the warp stays together.
+  __device__ __forceinline__ bool has_chunk(int step) {
+    loaded.wait(step);
+    return __shfl_sync(tile::kWholeWarp, labels[step].length, 0) > 0;
+  }
 };
 static_assert(sizeof(Shared) <= 227 * 1024 && kMaxSlabs == kKeyTiles);
 
-__device__ __forceinline__ void invert(const ScanTask& task, int first_step, int warp,
-                                       Shared& shared) {
+__device__ __forceinline__ void invert(int warp, Shared& shared) {
+  clear_upper_blocks(shared.system, warp);
 #pragma unroll 1
-  for (int step = first_step; step < first_step + task.end; ++step) {
+  for (int part = 0; part < 2 * kStages; ++part) {
+    clear_upper_blocks(shared.stages[part / 2].inverse[part % 2], warp);
+  }
+#pragma unroll 1
+  for (int step = 0; shared.has_chunk(step); ++step) {
     Stage& stage = shared.stages[step];
-    shared.loaded.wait(step);
-    make_inverse(stage.rows.keys, shared.scales[step], shared.system, stage.inverse, warp);
+    make_inverse(stage.rows.keys, shared.gates[step], shared.scales[step], shared.system,
+                 stage.inverse, warp);
     shared.ready[step].arrive();
   }
 }
 
-// Warp 0 also reads the gates and warp 1 drives TMA, since they have the least of B to make.
 class Mover {
  public:
-  static constexpr int kArrivals = kWarpLanes + 1;
-
-  __device__ __forceinline__ Mover(const FusedParams& params, const ScanTask& task, int warp,
-                                   Shared& shared)
-      : plan_(params.plan),
-        task_(task),
-        shared_(shared),
-        warp_(warp),
-        gates_(rule(), task.head),
-        q_(rule().q, params.q, task.head / plan_.group, rule().key_dim),
-        k_(rule().k, params.k, task.head / plan_.group, rule().key_dim),
-        v_(rule().v, params.v, task.head, rule().value_dim),
-        output_(rule().output, params.output, task.head, rule().value_dim) {}
+  __device__ __forceinline__ Mover(const FusedParams& params, int warp, Shared& shared)
+      : params_(params), shared_(shared), warp_(warp) {}
 
   /// Each round drains a stage and refills it, and then makes B in the one that was filled before.
-  __device__ __forceinline__ void run(int first_step) {
-    if (warp_ == 0) gates_.fetch(chunk_at(0));
+  __device__ __forceinline__ void run() const {
+    for (Tile& attention : shared_.attention.items) clear_upper_blocks(attention, warp_);
+    const int steps = for_each_scan(
+        params_.plan, shared_.tickets, prepare_thread() == 0,
+        [](int /*turn*/) { sync_preparers(); },
+        [&](const ScanTask& task, int first_step) { feed(task, first_step); });
+    drain(steps - kStages);
+    if (has(Duty::kLabels)) shared_.labels[steps] = {};
+    shared_.loaded[steps].arrive();
+    attend(steps - 1);
 #pragma unroll 1
-    for (int next = 0; next < task_.end + kStages; ++next) {
-      const int step = first_step + next;
-      if (next >= kStages) {
-        shared_.consumed.wait(step - kStages);
-        drain(chunk_at(next - kStages), shared_.stages[step]);
-      }
-      if (next < task_.end) fill(next, step);
-      // The first loads must not wait for each other.
-      const int last = min(next < kStages - 1 ? 0 : next, task_.end);
-#pragma unroll 1
-      for (int chunk = next < kStages ? 0 : next - 1; chunk < last; ++chunk) {
-        attend(first_step + chunk);
-      }
-    }
-    if (drives()) ptx::wait_for_box_reads();
+    for (int step = steps - kStages + 1; step < steps; ++step) drain(step);
+    if (has(Duty::kValues)) ptx::wait_for_box_reads();
   }
 
  private:
-  __device__ const DeltaRuleCall& rule() const { return plan_.call.rule; }
-  __device__ bool drives() const { return warp_ == 1 && tile::lane_id() == 0; }
+  __device__ const DeltaRuleCall& rule() const { return params_.plan.call.rule; }
 
-  __device__ __forceinline__ Chunk chunk_at(int position) const {
-    return {.begin = task_.sequence.begin + position * kChunk,
-            .length = min(kChunk, task_.sequence.length - position * kChunk)};
+  // One lane drives TMA for each. A product waits for the slowest warp, so they are spread over
+  // all.
+  enum class Duty : std::uint8_t { kValues, kKeys, kQueries, kLabels };  // values and the output
+  __device__ bool has(Duty duty) const {
+    return warp_ == static_cast<int>(duty) && tile::lane_id() == 0;
   }
 
-  __device__ __forceinline__ void drain(const Chunk& chunk, Stage& stage) const {
-    if (chunk.length < kChunk) {
-      output_.store_part(chunk, stage.values);
-    } else if (drives()) {
-      ptx::fence_async_proxy();
-      output_.store_whole(chunk.begin, stage.values);
+  __device__ __forceinline__ void feed(const ScanTask& task, int first_step) const {
+    const auto chunk_at = [&](int position) {
+      return Chunk{.begin = task.sequence.begin + position * kChunk,
+                   .length = min(kChunk, task.sequence.length - position * kChunk)};
+    };
+    const int key_head = task.head / params_.plan.group;
+    const MappedRows q(rule().q, params_.q, {rule().q, key_head}, rule().key_dim);
+    const MappedRows k(rule().k, params_.k, {rule().k, key_head}, rule().key_dim);
+    const MappedRows v(rule().v, params_.v, {rule().v, task.head}, rule().value_dim);
+    const HeadPlace output_head(rule().output, task.head);
+    HeadGateReader gates(rule(), task.head);
+    if (warp_ < task.end) gates.fetch(chunk_at(warp_));
+    prefetch_state(task);
+#pragma unroll 1
+    for (int position = 0; position < task.end; ++position) {
+      const int step = first_step + position;
+      const Chunk chunk = chunk_at(position);
+      Stage& stage = shared_.stages[step];
+      drain(step - kStages);
+      if (chunk.length < kChunk) {
+        fill_part(stage, chunk, q, k, v);
+      } else if (has(Duty::kKeys)) {
+        k.load_whole(chunk.begin, stage.rows.keys, shared_.loaded[step]);
+      } else if (has(Duty::kQueries)) {
+        q.load_whole(chunk.begin, stage.rows.queries, shared_.loaded[step]);
+      }
+      if (has(Duty::kLabels)) {
+        shared_.labels[step] = {task.index, task.head, chunk.begin, chunk.length, output_head};
+      }
+      __syncwarp();
+      if (const int own = position + warp_; position % kBlocks == 0 && own < task.end) {
+        store_gates(gates, chunk_at(own), shared_.gates[step + warp_]);
+        if (own + kBlocks < task.end) gates.fetch(chunk_at(own + kBlocks));
+      }
+      shared_.loaded[step].arrive();
+      attend(step - 1);
+      // By now the output has left the place of v.
+      if (chunk.length == kChunk && has(Duty::kValues)) {
+        ptx::wait_for_box_reads();
+        v.load_whole(chunk.begin, stage.values, shared_.ready[step]);
+      }
+      __syncwarp();
     }
   }
 
-  __device__ __forceinline__ void fill(int position, int step) {
-    const Chunk chunk = chunk_at(position);
-    Stage& stage = shared_.stages[step];
-    ptx::Barrier& loaded = shared_.loaded[step];
-    if (chunk.length < kChunk) {
-      if (drives()) ptx::wait_for_box_reads();
-      sync_preparers();
-      k_.load_part(chunk, stage.rows.keys);
-      q_.load_part(chunk, stage.rows.queries);
-      v_.load_part(chunk, stage.values);
-      ptx::wait_for_copies();
-      ptx::fence_async_proxy();
-      sync_preparers();
-      if (drives()) loaded.arrive();
-    } else if (drives()) {
-      loaded.arrive_expecting(sizeof(stage.rows) + sizeof(stage.values));
-      k_.load_whole(chunk.begin, stage.rows.keys, loaded);
-      q_.load_whole(chunk.begin, stage.rows.queries, loaded);
-      ptx::wait_for_box_reads();
-      v_.load_whole(chunk.begin, stage.values, loaded);
+  /// Covers the usual pool, whose rows are four lines.
+  __device__ __forceinline__ void prefetch_state(const ScanTask& task) const {
+    constexpr int kLineValues = 32;
+    const StatePool& pool = rule().state;
+    if (task.source.slot < 0 || prepare_thread() >= rule().value_dim) return;
+#pragma unroll 1
+    for (int key = 0; key < rule().key_dim; key += kLineValues) {
+      ptx::prefetch_l2(address_of(pool.data, pool.dtype,
+                                  pool.offset(task.source.slot, task.head, prepare_thread(), key)));
     }
-    __syncwarp();
-    if (warp_ != 0) return;
-    store_gates(gates_, chunk, shared_.scales[step]);
-    loaded.arrive();
-    if (position + 1 < task_.end) gates_.fetch(chunk_at(position + 1));
   }
 
-  __device__ __forceinline__ void attend(int step) {
+  __device__ __forceinline__ void drain(int step) const {
+    if (step < 0) return;
+    const Label label = shared_.labels[step];
+    const bool whole = __shfl_sync(tile::kWholeWarp, label.length, 0) == kChunk;
+    const MappedRows output(rule().output, params_.output, label.output_head, rule().value_dim);
+    HeadTiles& values = shared_.stages[step].values;
+    shared_.consumed.wait(step);
+    if (!whole) {
+      output.store_part({.begin = label.begin, .length = label.length}, values);
+      sync_preparers();
+    } else if (has(Duty::kValues)) {
+      ptx::fence_async_proxy();
+      output.store_whole(label.begin, values);
+    }
+  }
+
+  __device__ __forceinline__ void fill_part(Stage& stage, const Chunk& chunk, const MappedRows& q,
+                                            const MappedRows& k, const MappedRows& v) const {
+    if (has(Duty::kValues)) ptx::wait_for_box_reads();
+    sync_preparers();
+    k.load_part(chunk, stage.rows.keys);
+    q.load_part(chunk, stage.rows.queries);
+    v.load_part(chunk, stage.values);
+    ptx::wait_for_copies();
+    ptx::fence_async_proxy();
+  }
+
+  __device__ __forceinline__ void attend(int step) const {
+    if (step < 0) return;
     shared_.loaded.wait(step);
-    make_attention(shared_.stages[step].rows, plan_.query_scale, shared_.scales[step],
-                   shared_.attention[step], warp_);
+    make_attention(shared_.stages[step].rows, params_.plan.query_scale, shared_.gates[step],
+                   shared_.scales[step], shared_.attention[step], warp_);
     shared_.ready[step].arrive();
   }
 
-  const Plan& plan_;
-  const ScanTask& task_;
+  const FusedParams& params_;
   Shared& shared_;
   int warp_;
-  HeadGateReader gates_;
-  MappedRows q_, k_, v_, output_;
 };
 
-__device__ __forceinline__ void carry(const Plan& plan, const ScanTask& task, int first_step,
-                                      int warp, Shared& shared) {
-  CarriedState<Fused, false, tile::WarpgroupEngine> state(plan, task, warp);
-  state.carry(plan, task, [&](int chunk) {
-    const int step = first_step + chunk;
-    Stage& stage = shared.stages[step];
-    const TokenScales& scales = shared.scales[step];
-    shared.ready.wait(step);
-    ptx::fence_async_proxy();
-    state.solve_and_advance(stage.rows, stage.inverse, shared.attention[step],
-                            {&scales.chunk_decay, scales.key_from_start, scales.query_from_start},
-                            scales.to_end, stage.values[warp / kBlocks]);
-    shared.consumed[step].arrive();
-  });
+__device__ __forceinline__ void carry(const Plan& plan, int warp, Shared& shared) {
+  for (int first_step = 0; shared.has_chunk(first_step);) {
+    const Label& label = shared.labels[first_step];
+    const ScanTask task(plan, __shfl_sync(tile::kWholeWarp, label.index, 0),
+                        __shfl_sync(tile::kWholeWarp, label.head, 0));
+    CarriedState<Fused, false, tile::WarpgroupEngine> state(plan, task, warp);
+    state.carry(plan, task, [&](int chunk) {
+      const int step = first_step + chunk;
+      Stage& stage = shared.stages[step];
+      const ChunkGates& gates = shared.gates[step];
+      const TokenScales& scales = shared.scales[step];
+      shared.loaded.wait(step);
+      state.solve_and_advance(stage.rows, stage.inverse, shared.attention[step],
+                              {&gates.chunk_decay, scales.key_from_start, scales.query_from_start},
+                              gates.to_end, stage.values[warp / kBlocks], [&] {
+                                shared.ready.wait(step);
+                                ptx::fence_async_proxy();
+                              });
+      shared.consumed[step].arrive();
+    });
+    first_step += task.end;
+  }
 }
 
 __global__ void __launch_bounds__(kThreads, 1) fused(const __grid_constant__ FusedParams params) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  const Plan& plan = params.plan;
   if (threadIdx.x < kStages) {
-    shared.loaded[threadIdx.x].init(Mover::kArrivals);
+    shared.loaded[threadIdx.x].init(kTeam);
     shared.ready[threadIdx.x].init(2 * kTeam);
     shared.consumed[threadIdx.x].init(2 * kTeam);
   }
-  if (threadIdx.x == 0) shared.tickets.init();
   __syncthreads();
   wait_for_earlier_kernels();
-  const auto for_each_task = [&](auto part) { for_each_scan(plan, shared.tickets, part); };
   const int warp = tile::warp_id();
   if (warp >= 2 * kBlocks) {
     ptx::grow_registers<kCarrierRegisters>();
-    for_each_task([&](const ScanTask& task, int step) {
-      carry(plan, task, step, warp - 2 * kBlocks, shared);
-    });
+    carry(params.plan, warp - 2 * kBlocks, shared);
   } else if (warp >= kBlocks) {
     ptx::shrink_registers<kHelperRegisters>();
-    for_each_task([&](const ScanTask& task, int step) {
-      Mover(params, task, warp - kBlocks, shared).run(step);
-    });
+    Mover(params, warp - kBlocks, shared).run();
   } else {
     ptx::shrink_registers<kHelperRegisters>();
-    for_each_task([&](const ScanTask& task, int step) { invert(task, step, warp, shared); });
+    invert(warp, shared);
   }
 }
 

@@ -1,11 +1,11 @@
 // The factors of a head decay, made in shared memory beside the scan. q and k stay as they came:
 // their lengths join the decays, in the scales of the products. With n the keys' inverse lengths,
 //
-//   T = diag(n) (I + diag(beta) A)^-1 diag(beta)     U = R T^T
+//   T = diag(n beta) (I + A diag(beta))^-1           U = R T^T
 //   O^T = S Q^T + U B^T                               S' = S decay + U diag(to_end) K
 #pragma once
 
-#include "cuda/chunked/prepare_head_decay.cuh"
+#include "cuda/chunked/head_gates.cuh"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace attnkit::cuda::chunked {
@@ -17,24 +17,27 @@ using Fused = __nv_bfloat16;
 /// coarse.
 using Inverse = Tile[2];
 
-/// One number for each token of a chunk.
-struct TokenScales {
-  HeadGates gates;
-  float to_end[kChunk];            // the decay to the chunk's end
-  float key[kChunk];               // to unit length
-  float key_from_start[kChunk];    // and decayed from the chunk's start
-  float query_from_start[kChunk];  // likewise, with the scale of attention
+struct ChunkGates : HeadGates {
+  float to_end[kChunk];  // the decay to the chunk's end
   alignas(16) float chunk_decay;
+};
+
+/// What the lengths of q and k give, for each token of a chunk.
+struct TokenScales {
+  float write[kChunk];               // n beta
+  float write_to_block_end[kChunk];  // and decayed
+  float key_from_start[kChunk];      // n, decayed from the chunk's start
+  float query_from_start[kChunk];    // likewise, with the scale of attention
 };
 
 /// One warp stores a chunk's gates.
 __device__ __forceinline__ void store_gates(const HeadGateReader& reader, const Chunk& chunk,
-                                            TokenScales& scales) {
-  const float2 through = reader.finish(chunk, scales.gates);
+                                            ChunkGates& gates) {
+  const float2 through = reader.finish(chunk, gates);
   const float whole = __shfl_sync(tile::kWholeWarp, through.y, kWarpLanes - 1);
-  reinterpret_cast<float2*>(scales.to_end)[tile::lane_id()] = {ptx::exp2(whole - through.x),
-                                                               ptx::exp2(whole - through.y)};
-  if (tile::lane_id() == 0) scales.chunk_decay = ptx::exp2(whole);
+  reinterpret_cast<float2*>(gates.to_end)[tile::lane_id()] = {ptx::exp2(whole - through.x),
+                                                              ptx::exp2(whole - through.y)};
+  if (tile::lane_id() == 0) gates.chunk_decay = ptx::exp2(whole);
 }
 
 /// Starts the warpgroup's `rows` times the transposed `columns`.
@@ -53,116 +56,139 @@ __device__ __forceinline__ void start_products(Strip<Block>& products, const Hea
   ptx::wgmma_commit();
 }
 
-/// A lane's two rows, as factors of a block.
-__device__ __forceinline__ Block by_rows(float2 rows) {
-  return {{{rows.x, rows.x}, {rows.y, rows.y}, {rows.x, rows.x}, {rows.y, rows.y}}};
+/// The values of the lane's two tokens.
+__device__ __forceinline__ float2 load_rows(const float* tokens, int warp) {
+  return {tokens[warp * kBlockSize + tile::pair_row(0)],
+          tokens[warp * kBlockSize + tile::pair_row(1)]};
 }
 
-/// The lane that leads two rows stores what scales them, decayed from the chunk's start.
-__device__ __forceinline__ void store_from_start(float* to, float2 rows, const TokenScales& scales,
-                                                 int warp) {
-  const int token = warp * kBlockSize + tile::pair_row(0);
+__device__ __forceinline__ void store_rows(float* tokens, int warp, float2 rows) {
   if (tile::pair_column(0) != 0) return;
-  to[token] = rows.x * ptx::exp2(scales.gates.log2_decay[token]);
-  to[token + 8] = rows.y * ptx::exp2(scales.gates.log2_decay[token + 8]);
+  tokens[warp * kBlockSize + tile::pair_row(0)] = rows.x;
+  tokens[warp * kBlockSize + tile::pair_row(1)] = rows.y;
 }
 
-/// Block `column` of the warp's products, scaled by `rows` and decayed. Above the diagonal it can
-/// overflow.
-__device__ __forceinline__ Block decayed(const Strip<Block>& products, int column, float2 rows,
-                                         const TokenScales& scales, int warp) {
-  const float* log2_decay = scales.gates.log2_decay;
-  return tile::elementwise(
-      [](float x, float row, float to, float from) { return x * row * ptx::exp2(to - from); },
-      products.blocks[column], by_rows(rows), tile::row_factors(log2_decay + warp * kBlockSize),
-      tile::column_factors(log2_decay + column * kBlockSize));
-}
+__device__ __forceinline__ float2 times(float2 x, float2 y) { return {x.x * y.x, x.y * y.y}; }
 
-/// The inverse lengths of the lane's two keys, whose squares lie on the diagonal.
-__device__ __forceinline__ float2 key_scales(const Strip<Block>& products, int warp) {
+/// The inverse lengths of the lane's two keys, whose squares lie on the diagonal of `products`.
+__device__ __forceinline__ float2 key_scales(const Block& products) {
   const int row = tile::pair_row(0);
-  float2 squares = {};
-#pragma unroll
-  for (int column = 0; column < kBlocks; ++column) {
-    const float2 upper = products.blocks[column].pairs[0];
-    const float2 lower = products.blocks[column].pairs[3];
-    if (column == warp)
-      squares = row % 2 == 0 ? float2{upper.x, lower.x} : float2{upper.y, lower.y};
-  }
-  return {inverse_length(__shfl_sync(tile::kWholeWarp, squares.x, row / 2, 4)),
-          inverse_length(__shfl_sync(tile::kWholeWarp, squares.y, row / 2, 4))};
+  const auto of = [&](float2 pair) {
+    return inverse_length(
+        __shfl_sync(tile::kWholeWarp, row % 2 == 0 ? pair.x : pair.y, row / 2, 4));
+  };
+  return {of(products.pairs[0]), of(products.pairs[3])};
 }
 
 /// Likewise for queries. It leaves the tensor cores alone, where it would queue behind wgmma.
 __device__ __forceinline__ float2 query_scales(const HeadTiles& queries, int warp) {
   float squares[4] = {};
+#pragma unroll 1
+  for (const Tile& half : queries) {
 #pragma unroll
-  for (int depth = 0; depth < kKeyDim / kBlockSize; ++depth) {
-    const Block x =
-        tile::unpack<Fused>(tile::load(queries[depth / kBlocks], warp, depth % kBlocks));
+    for (int depth = 0; depth < kBlocks; ++depth) {
+      const Block x = tile::unpack<Fused>(tile::load(half, warp, depth));
 #pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const float2 two = x.pairs[pair];
-      squares[pair] = fmaf(two.x, two.x, fmaf(two.y, two.y, squares[pair]));
+      for (int pair = 0; pair < 4; ++pair) {
+        const float2 two = x.pairs[pair];
+        squares[pair] = fmaf(two.x, two.x, fmaf(two.y, two.y, squares[pair]));
+      }
     }
   }
   return {inverse_length(sum_lanes(squares[0] + squares[2], 4)),
           inverse_length(sum_lanes(squares[1] + squares[3], 4))};
 }
 
-/// A warpgroup makes T and the keys' scales.
-__device__ __forceinline__ void make_inverse(const HeadTiles& keys, TokenScales& scales,
-                                             Tile& system, Inverse& inverse, int warp) {
-  Strip<Block> products;
-  start_products(products, keys, keys);
-  tile::WarpgroupEngine::wait<0>(products);
-  const float2 rows = key_scales(products, warp);
-  if (tile::pair_column(0) == 0) {
-    float* own = scales.key + warp * kBlockSize;
-    own[tile::pair_row(0)] = rows.x;
-    own[tile::pair_row(1)] = rows.y;
-  }
-  sync_preparers();  // and every warp has left the system before
-  store_from_start(scales.key_from_start, rows, scales, warp);
-  build_system(system, inverse[0], scales.gates.beta, [&](int column) {
-    return decayed(products, column, rows, scales, warp) *
-           tile::column_factors(scales.key + column * kBlockSize);
-  });
-  sync_preparers();
+/// Stores the warp's rows of T, given the inverse of its diagonal block and the rows' scales. The
+/// middle warps take all the steps of the last, some on zeros, which leaves no branch to wait at.
+__device__ __forceinline__ void solve_inverse(const Tile& system, const Block& diagonal,
+                                              float2 rows, Inverse& inverse, int warp) {
+  constexpr int kLeft = kBlocks - 1;
+  Fragment parts[kBlocks][2];  // the diagonal's come last
+  const auto split = [&](int index, const Block& x) {
+    const Block exact = x * by_rows(rows);
+    parts[index][0] = tile::pack<Fused>(exact);
+    parts[index][1] = tile::pack<Fused>(tile::elementwise(
+        [](float a, float b) { return a - b; }, exact, tile::unpack<Fused>(parts[index][0])));
+  };
+  const auto store = [&](int index, int column) {
+    tile::store(inverse[0], warp, column, parts[index][0]);
+    tile::store(inverse[1], warp, column, parts[index][1]);
+  };
+  split(kLeft, diagonal);
+  if (warp == 0) return store(kLeft, 0);
+  const Fragment own = tile::pack<__half>(diagonal);
   substitute<1>(
-      system, scales.gates.beta, warp,
+      system, kLeft - 1,
       [&](int /*strip*/, int column) {
-        const int distance = column == warp ? tile::pair_row(0) - tile::pair_column(0) : -1;
-        const float2 ones = {distance == 0 ? 1.0F : 0, distance == 1 ? 1.0F : 0};
-        return Block{{ones, {}, {}, ones}};
+        Block product = {};
+        tile::multiply_add<__half>(product, column < warp ? own : Fragment{},
+                                   tile::load_right_transposed(system, warp, column));
+        return product;
       },
       [&](int /*strip*/, int column, const Block& x) {
-        const Block exact = x * by_rows(rows);
-        const Fragment rounded = tile::pack<Fused>(exact);
-        const Block rest = tile::elementwise([](float a, float b) { return a - b; }, exact,
-                                             tile::unpack<Fused>(rounded));
-        tile::store(inverse[0], warp, column, column > warp ? Fragment{} : rounded);
-        tile::store(inverse[1], warp, column, column > warp ? Fragment{} : tile::pack<Fused>(rest));
+        if (column < kLeft) split(column, x);
       });
+  // The stores come last, since no load can overtake them.
+#pragma unroll
+  for (int index = 0; index < kBlocks; ++index) store(index, index < kLeft ? index : warp);
+}
+
+/// Nothing later puts anything but zeros above the diagonal of the system, T or B.
+__device__ __forceinline__ void clear_upper_blocks(Tile& factor, int warp) {
+#pragma unroll 1
+  for (int column = warp + 1; column < kBlocks; ++column) tile::store(factor, warp, column, {});
+}
+
+/// A warpgroup makes T and the keys' scales.
+__device__ __forceinline__ void make_inverse(const HeadTiles& keys, const HeadGates& gates,
+                                             TokenScales& scales, Tile& system, Inverse& inverse,
+                                             int warp) {
+  Strip<Block> products;
+  start_products(products, keys, keys);
+  const RowDecays decays(gates, warp);
+  const float2 beta = load_rows(gates.beta, warp);
+  const float2 to_block_end = load_rows(gates.to_block_end, warp);
+  tile::WarpgroupEngine::wait<0>(products);
+  const Block own = diagonal_of(products, warp);
+  const float2 unit = key_scales(own);
+  const float2 write = times(unit, beta);
+  store_rows(scales.write, warp, write);
+  store_rows(scales.write_to_block_end, warp, times(write, to_block_end));
+  store_rows(scales.key_from_start, warp, times(unit, decays.from_start()));
+  sync_preparers();  // and every warp has left the system before
+  const Block diagonal = store_system(system, warp, [&](int column) {
+    const Block rows = decays.from(column, {-unit.x, -unit.y});
+    if (column == kOnDiagonal) {
+      return own * rows * tile::column_factors(scales.write + warp * kBlockSize);
+    }
+    return products.blocks[column] * rows *
+           tile::column_factors(scales.write_to_block_end + column * kBlockSize);
+  });
+  sync_preparers();
+  solve_inverse(system, diagonal, write, inverse, warp);
 }
 
 /// Another makes B, for keys of any length, and the queries' scales.
 __device__ __forceinline__ void make_attention(const ReadFactors& inputs, float query_scale,
-                                               TokenScales& scales, Tile& attention, int warp) {
+                                               const HeadGates& gates, TokenScales& scales,
+                                               Tile& attention, int warp) {
   Strip<Block> products;
   start_products(products, inputs.queries, inputs.keys);
-  const float2 unit = query_scales(inputs.queries, warp);
-  const float2 rows = {unit.x * query_scale, unit.y * query_scale};
-  store_from_start(scales.query_from_start, rows, scales, warp);
+  const float2 rows = times(query_scales(inputs.queries, warp), {query_scale, query_scale});
+  const RowDecays decays(gates, warp);
+  store_rows(scales.query_from_start, warp, times(rows, decays.from_start()));
   tile::WarpgroupEngine::wait<0>(products);
+  const Block own = decays.apply(diagonal_of(products, warp), kOnDiagonal, gates, rows);
+  Fragment left[kBlocks - 1];
 #pragma unroll
-  for (int column = 0; column < kBlocks; ++column) {
-    Fragment packed = {};
-    if (column <= warp) {
-      const Block block = decayed(products, column, rows, scales, warp);
-      packed = tile::pack<Fused>(column == warp ? lower_triangle(block) : block);
-    }
-    tile::store(attention, warp, column, packed);
+  for (int column = 0; column < kBlocks - 1; ++column) {
+    left[column] = tile::pack<Fused>(decays.apply(products.blocks[column], column, gates, rows));
+  }
+  tile::store(attention, warp, warp, tile::pack<Fused>(own));
+#pragma unroll
+  for (int column = 0; column < kBlocks - 1; ++column) {
+    if (column < warp) tile::store(attention, warp, column, left[column]);
   }
 }
 

@@ -8,20 +8,27 @@
 
 namespace attnkit::cuda::chunked {
 
+struct HeadPlace {
+  int member;
+  int group;
+
+  HeadPlace() = default;
+  __device__ HeadPlace(const Rows& rows, int head)
+      : member(head % rows.heads_per_group), group(head / rows.heads_per_group) {}
+};
+
 /// One head of q, k, v or the output.
 class MappedRows {
  public:
-  __device__ MappedRows(const Rows& rows, const CUtensorMap& map, int head, int dim)
-      : rows_(rows),
-        map_(map),
-        member_(head % rows.heads_per_group),
-        group_(head / rows.heads_per_group),
-        dim_(dim) {}
+  __device__ MappedRows(const Rows& rows, const CUtensorMap& map, HeadPlace head, int dim)
+      : rows_(rows), map_(map), head_(head), dim_(dim) {}
 
   // For one thread.
 
+  /// The thread must yet arrive at `loaded`.
   __device__ __forceinline__ void load_whole(int first_row, HeadTiles& tiles,
                                              ptx::Barrier& loaded) const {
+    loaded.expect(sizeof(tiles));
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i)
       ptx::copy_box(&tiles[i], &map_, corner(i, first_row), loaded);
@@ -49,15 +56,15 @@ class MappedRows {
 
  private:
   __device__ int4 corner(int tile, int first_row) const {
-    return {tile * kTileSize, first_row, member_, group_};
+    return {tile * kTileSize, first_row, head_.member, head_.group};
   }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_piece(const Chunk& chunk, HeadTiles& tiles,
                                                  const Visit& visit) const {
     const int piece = thread_piece();
-    Fused* first = static_cast<Fused*>(rows_.data) + group_ * rows_.group_stride +
-                   member_ * rows_.head_stride + piece * kPieceSize;
+    Fused* first = static_cast<Fused*>(rows_.data) + head_.group * rows_.group_stride +
+                   head_.member * rows_.head_stride + piece * kPieceSize;
 #pragma unroll 1
     for (int row = prepare_thread() / kHeadPieces; row < kChunk;
          row += kPrepareThreads / kHeadPieces) {
@@ -68,8 +75,7 @@ class MappedRows {
 
   const Rows& rows_;
   const CUtensorMap& map_;
-  int member_;
-  int group_;
+  HeadPlace head_;
   int dim_;
 };
 

@@ -25,7 +25,8 @@ struct Shared {
   };
   Tickets team_tickets[kTeams];
   Tickets role_tickets;
-  ScanTickets scan_tickets;
+  Tickets scan_tickets;
+  ptx::Barrier met;  // by all threads, from different places in the code
 };
 
 /// A team prepares until no task is left.
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 1)
   constexpr int kMoverRegisters = 80;
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<T>*>(memory);
-  if (threadIdx.x == 0) shared.scan_tickets.init();
+  if (threadIdx.x == 0) shared.met.init(kTeams * kWarpgroup);
   wait_for_earlier_kernels();
   const int arrival = shared.role_tickets.take(plan.schedule.counts->blocks_started, 0,
                                                threadIdx.x == 0, [] { __syncthreads(); });
@@ -93,16 +94,22 @@ __global__ void __launch_bounds__(kTeams* kWarpgroup, 1)
   __syncthreads();
   shared.ring.init();
   const int carrier = tile::warp_id() - (kTeams - kMaxSlabs) * kBlocks;
+  const auto for_each_task = [&](auto part) {
+    const auto meet = [&](int turn) {
+      shared.met.arrive();
+      shared.met.wait(turn);
+    };
+    for_each_scan(plan, shared.scan_tickets, threadIdx.x == 0, meet, part);
+  };
   if (carrier < 0) {
     ptx::shrink_registers<kMoverRegisters>();
-    for_each_scan(plan, shared.scan_tickets, [&](const ScanTask& task, int step) {
+    for_each_task([&](const ScanTask& task, int step) {
       shared.ring.feed(plan, task, step, Progress(plan, task));
     });
   } else {
     ptx::grow_registers<kCarrierRegisters>();
-    for_each_scan(plan, shared.scan_tickets, [&](const ScanTask& task, int step) {
-      shared.ring.carry(plan, task, step, carrier);
-    });
+    for_each_task(
+        [&](const ScanTask& task, int step) { shared.ring.carry(plan, task, step, carrier); });
   }
 }
 

@@ -8,7 +8,7 @@ namespace attnkit::cuda::chunked {
 namespace {
 
 __host__ __device__ int blocks_per_chunk(const Plan& plan) {
-  return plan.read_heads * plan.parts + (has_value_tasks(plan) ? plan.call.rule.value_heads : 0);
+  return plan.read_heads * plan.parts + value_tasks(plan);
 }
 
 template <class T, bool kPerChannel>

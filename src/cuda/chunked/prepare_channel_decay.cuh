@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/chunked/prepare_solve.cuh"
+#include "cuda/elements.cuh"
 #include "cuda/threads.cuh"
 
 namespace attnkit::cuda::chunked {
@@ -178,7 +179,7 @@ __device__ __forceinline__ void multiply_across_blocks(const PrepareTiles& tiles
 #pragma unroll
     for (int column = kBlocks - 2; column >= 0; --column) {
       if (column >= warp) continue;
-      Fragment earlier = tile::load(tiles.keys[key_tile], column, depth % kBlocks);
+      Fragment earlier = tile::load_right(tiles.keys[key_tile], column, depth % kBlocks);
       if (column + 1 < warp) {
         between =
             between * tile::column_factors(gates.block_decay[column + 1] + depth * kBlockSize);
@@ -190,23 +191,24 @@ __device__ __forceinline__ void multiply_across_blocks(const PrepareTiles& tiles
   }
 }
 
-/// Extends the warp's decay from its block's start to the chunk's, and stores the read factors.
+/// A warp extends one block's decays back to the chunk's start, and stores its read factors.
 template <class T>
 __device__ __forceinline__ void write_read_factors(PrepareTiles& tiles, const ChannelGates& gates,
-                                                   ReadFactors& factors) {
+                                                   int block, ReadFactors& factors) {
+  const int piece = thread_piece();
   Piece before_block = tile::splat(1);
-  const int warp = prepare_warp();
 #pragma unroll 1
-  for (int block = 0; block < warp; ++block) {
+  for (int earlier = 0; earlier < block; ++earlier) {
     before_block =
-        before_block * tile::load_floats(gates.block_decay[block] + thread_piece() * kPieceSize);
+        before_block * tile::load_floats(gates.block_decay[earlier] + piece * kPieceSize);
   }
+  const int first = block * kBlockSize + thread_first_token() % kBlockSize;
 #pragma unroll 2
   for (int i = 0; i < kThreadTokens; ++i) {
-    const Piece key = tile::unpack<__half>(own_piece(tiles.spare, i));
-    const Piece query = tile::unpack<__half>(own_piece(tiles.queries, i));
-    own_piece(factors.keys, i) = tile::pack<T>(key * before_block);
-    own_piece(factors.queries, i) = tile::pack<T>(query * before_block);
+    const Piece key = tile::unpack<__half>(piece_of(tiles.spare, first + i, piece));
+    const Piece query = tile::unpack<__half>(piece_of(tiles.queries, first + i, piece));
+    piece_of(factors.keys, first + i, piece) = tile::pack<T>(key * before_block);
+    piece_of(factors.queries, first + i, piece) = tile::pack<T>(query * before_block);
   }
 }
 
@@ -223,18 +225,27 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
   const int channel = 4 * tile::lane_id();
   ptx::copy_async(gates.dt_bias[warp] + channel, rule.dt_bias + head * rule.key_dim + channel,
                   has_gate_weights(rule) && channel < rule.key_dim);
-  const float rate = decay_rate(rule, head);
-  const float beta =
-      thread < chunk.length ? read_write_strength<T>(rule, chunk.begin + thread, head) : 0;
-  if (thread < kChunk) gates.beta[thread] = beta;
+  const float a_log = load_a_log(rule, head);
+  const Bits beta = load_bits(rule.beta.data, rule.beta.dtype,
+                              rule.beta.offset(chunk.begin + min(thread, chunk.length - 1), head));
   inputs.finish();
+  const float rate = decay_rate(a_log);
+  if (thread < kChunk) {
+    gates.beta[thread] =
+        thread < chunk.length ? write_strength(rule, widen(beta, rule.beta.dtype)) : 0;
+  }
   __syncwarp();
   Block key_diagonal;
   Block query_diagonal;
   multiply_within_block<T>(rule, chunk, head, rate, tiles, gates, key_diagonal, query_diagonal);
   sync_preparers();
 
-  write_read_factors<T>(tiles, gates, plan.read[index]);
+  // The first warp has no products across blocks, so it takes over for the last, which has most.
+  constexpr int kLast = kBlocks - 1;
+#pragma unroll 1
+  for (int block = warp; block < kBlocks && warp != kLast; block += kLast) {
+    write_read_factors<T>(tiles, gates, block, plan.read[index]);
+  }
   WriteFactors& factors = plan.write[index];
   factors.decay[thread] = gates.block_decay[0][thread] * gates.block_decay[1][thread] *
                           gates.block_decay[2][thread] * gates.block_decay[3][thread];
@@ -242,9 +253,9 @@ __device__ __forceinline__ void prepare_channel_decay(const Plan& plan, const Ch
   Strip<Block> key_products = {};
   Strip<Block> query_products = {};
   multiply_across_blocks(tiles, gates, key_products, query_products);
-  __syncwarp();
-  build_system(tiles.system(), tiles.attention(), gates.beta, [&](int column) {
-    return column == warp ? key_diagonal : key_products.blocks[column];
+  sync_preparers();  // the system replaces keys that the first warp reads
+  build_system(tiles.system(), gates.beta, [&](int column) {
+    return column == kOnDiagonal ? key_diagonal : key_products.blocks[column];
   });
   sync_preparers();
   write_write_factors<T>(

@@ -136,12 +136,12 @@ class Convolution {
       taps_[i] = __ldg(reinterpret_cast<const float4*>(conv.weight) + channel + i);
     }
     bias_ = conv.bias != nullptr ? tile::load_floats(conv.bias + channel) : Piece{};
-    if (await_rows) ptx::wait_for_copies();
 #pragma unroll
     for (int row = 0; row < kHalo; ++row) window_[row] = tile::unpack<T>(halo[row]);
     if (starts_sequence && rows.has(0)) {
       exchange_history(chunk.sequence, conv.history, channel, rows, window_);
     }
+    if (await_rows) ptx::wait_for_copies();  // after the branch, or the loads start only after it
   }
 
   __device__ __forceinline__ Piece next(const Piece& current) {

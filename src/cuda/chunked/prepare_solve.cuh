@@ -3,13 +3,26 @@
 //
 //   [P; Z] = [B; K'^T] (I + diag(beta) A)^-1 diag(beta)
 //
-// Only the 16x16 diagonal blocks are inverted, in fp32. The rest is block substitution, in which
+// Only the 8x8 diagonal blocks are inverted, in fp32. The rest is block substitution, in which
 // rows never meet, so each warp solves its own. Every operand is bounded, so fp16 holds it.
 #pragma once
 
 #include "cuda/chunked/prepare_inputs.cuh"
 
 namespace attnkit::cuda::chunked {
+
+/// Names a warp's diagonal block, whose column is not known at compile time.
+constexpr int kOnDiagonal = -1;
+
+/// Block `warp`, without an index that would put the strip in local memory.
+__device__ __forceinline__ Block diagonal_of(const Strip<Block>& strip, int warp) {
+  Block diagonal = strip.blocks[0];
+#pragma unroll
+  for (int column = 1; column < kBlocks; ++column) {
+    if (column == warp) diagonal = strip.blocks[column];
+  }
+  return diagonal;
+}
 
 /// Zeroes what lies above the diagonal.
 __device__ __forceinline__ Block lower_triangle(Block x) {
@@ -21,67 +34,70 @@ __device__ __forceinline__ Block lower_triangle(Block x) {
   return x;
 }
 
-/// Puts (I - n)^-1 in the warp's diagonal block of the system, by forward substitution with one
-/// column per lane. Only the strictly lower triangle of `n` is read. It uses the warp's rows of
-/// `spare`.
-__device__ __forceinline__ void invert_diagonal_block(Tile& system, Tile& spare, const Block& n) {
-  constexpr int kStride = 24;  // keeps the stores below free of bank conflicts
-  const int warp = prepare_warp();
-  auto* scratch = reinterpret_cast<float*>(&spare.piece(warp * kBlockSize, 0));
+/// (I - n)^-1 of an 8x8 matrix, of which each lane has one pair. Only the strictly lower triangle
+/// of `n` is read.
+__device__ __forceinline__ float2 invert_quarter(float2 n) {
+  constexpr int kRowLanes = 4;
+  const int distance = tile::pair_row(0) - tile::pair_column(0);
+  const float2 lower = {distance > 0 ? n.x : 0, distance > 1 ? n.y : 0};
+  // Below its diagonal the inverse is y = n + n y, and row k of y is final by step k.
+  float2 y = lower;
 #pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    *reinterpret_cast<float2*>(scratch + tile::pair_row(pair) * kStride + tile::pair_column(pair)) =
-        n.pairs[pair];
+  for (int k = 1; k < 7; ++k) {
+    const float weight =
+        __shfl_sync(tile::kWholeWarp, k % 2 == 0 ? lower.x : lower.y, k / 2, kRowLanes);
+    const int above = k * kRowLanes + tile::lane_id() % kRowLanes;
+    y = {fmaf(weight, __shfl_sync(tile::kWholeWarp, y.x, above), y.x),
+         fmaf(weight, __shfl_sync(tile::kWholeWarp, y.y, above), y.y)};
   }
-  __syncwarp();
-  const int column = tile::lane_id() % kBlockSize;
-  float x[kBlockSize];
-#pragma unroll
-  for (int row = 0; row < kBlockSize; ++row) {
-    x[row] = row == column ? 1 : 0;
-#pragma unroll
-    for (int first = 0; first < row; first += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(scratch + row * kStride + first);
-      const float entries[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i < row) x[row] = fmaf(entries[i], x[first + i], x[row]);
-      }
-    }
-  }
-  const int half = tile::lane_id() / kBlockSize;
-#pragma unroll
-  for (int row = 0; row < kBlockSize / 2; ++row) {
-    uint4& piece = system.piece(warp * kBlockSize + row + half * (kBlockSize / 2),
-                                2 * warp + column / kPieceSize);
-    reinterpret_cast<__half*>(&piece)[column % kPieceSize] =
-        __float2half(half != 0 ? x[row + kBlockSize / 2] : x[row]);
-  }
+  return {distance == 0 ? 1 : y.x, distance == 1 ? 1 : y.y};
 }
 
-/// Stores the warp's rows of the system: -diag(beta) A left of the diagonal, and the inverse on it.
-/// `key_products(j)` is block j of the warp's rows of A.
+__device__ __forceinline__ float2 multiply_quarters(float2 left, float2 right) {
+  float2 product = {};
+  float2 unused = {};
+  ptx::mma_m16n8k8(product, unused, tile::pack<__half>(left), 0,
+                   ptx::movmatrix_trans(tile::pack<__half>(right)));
+  return product;
+}
+
+/// The same for a block.
+__device__ __forceinline__ Block invert_block(const Block& n) {
+  const float2 first = invert_quarter(n.pairs[0]);
+  const float2 second = invert_quarter(n.pairs[3]);
+  return {{first, multiply_quarters(multiply_quarters(second, n.pairs[1]), first), {}, second}};
+}
+
+/// Stores the warp's rows of the system I - N: N left of the diagonal, and on it the inverse, which
+/// it also returns. `block_of(j)` is block j of those rows of N.
+template <class BlockOf>
+__device__ __forceinline__ Block store_system(Tile& system, int warp, BlockOf block_of) {
+  const Block inverse = invert_block(block_of(kOnDiagonal));
+#pragma unroll
+  for (int column = 0; column < kBlocks - 1; ++column) {
+    if (column < warp) tile::store(system, warp, column, tile::pack<__half>(block_of(column)));
+  }
+  tile::store(system, warp, warp, tile::pack<__half>(inverse));
+  return inverse;
+}
+
+/// The same for N = -diag(beta) A, given the blocks of A.
 template <class KeyProducts>
-__device__ __forceinline__ void build_system(Tile& system, Tile& spare, const float* beta,
+__device__ __forceinline__ void build_system(Tile& system, const float* beta,
                                              KeyProducts key_products) {
   const int warp = prepare_warp();
   const Block strength = tile::row_factors(beta + warp * kBlockSize);
-  Block diagonal = {};
-#pragma unroll
-  for (int column = 0; column < kBlocks; ++column) {
-    if (column > warp) break;
-    diagonal =
-        tile::elementwise([](float a, float b) { return -a * b; }, key_products(column), strength);
-    if (column < warp) tile::store(system, warp, column, tile::pack<__half>(diagonal));
-  }
-  invert_diagonal_block(system, spare, diagonal);
+  store_system(system, warp, [&](int column) {
+    return tile::elementwise([](float a, float b) { return -a * b; }, key_products(column),
+                             strength);
+  });
 }
 
 /// Solves `kStrips` strips from the right. `right_side(strip, j)` gives a block, and is zero past
 /// block `last`; `emit(strip, j, block)` takes the result.
 template <int kStrips, class RightSide, class Emit>
-__device__ __forceinline__ void substitute(const Tile& system, const float* beta, int last,
-                                           RightSide right_side, Emit emit) {
+__device__ __forceinline__ void substitute(const Tile& system, int last, RightSide right_side,
+                                           Emit emit) {
   Fragment solved[kStrips][kBlocks];
 #pragma unroll
   for (int column = kBlocks - 1; column >= 0; --column) {
@@ -96,20 +112,19 @@ __device__ __forceinline__ void substitute(const Tile& system, const float* beta
 #pragma unroll
     for (int row = kBlocks - 1; row > column; --row) {
       if (row > last) continue;
-      const Fragment coupling = tile::load_transposed(system, row, column);
+      const Fragment coupling = tile::load_right_transposed(system, row, column);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         tile::multiply_add<__half>(sums[strip], solved[strip][row], coupling);
       }
     }
-    const Fragment inverse = tile::load_transposed(system, column, column);
-    const Block strength = tile::column_factors(beta + column * kBlockSize);
+    const Fragment inverse = tile::load_right_transposed(system, column, column);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       Block result = {};
       tile::multiply_add<__half>(result, tile::pack<__half>(sums[strip]), inverse);
       solved[strip][column] = tile::pack<__half>(result);
-      emit(strip, column, result * strength);
+      emit(strip, column, result);
     }
   }
 }
@@ -132,9 +147,11 @@ __device__ __forceinline__ void solve_attention(const Tile& system, const float*
                                                 QueryProducts query_products, Tile& attention) {
   const int warp = prepare_warp();
   substitute<1>(
-      system, beta, warp, [&](int /*strip*/, int column) { return query_products(column); },
+      system, warp, [&](int /*strip*/, int column) { return query_products(column); },
       [&](int /*strip*/, int column, const Block& x) {
-        tile::store(attention, warp, column, tile::pack<T>(x));
+        const Block strength = tile::column_factors(beta + column * kBlockSize);
+        tile::store(attention, warp, column,
+                    column > warp ? Fragment{} : tile::pack<T>(x * strength));
       });
 }
 
@@ -151,13 +168,14 @@ __device__ __forceinline__ void solve_update(const Tile& system, const float* be
   const int key_tile = channels / kBlocks;
   const int first = channels % kBlocks;
   substitute<kUpdateStrips>(
-      system, beta, kBlocks - 1,
+      system, kBlocks - 1,
       [&](int strip, int column) {
         const Fragment own = tile::load_transposed(keys[key_tile], column, first + strip);
         return tile::unpack<Key>(own) * key_scale(channels + strip, column);
       },
       [&](int strip, int column, const Block& x) {
-        tile::store(update[key_tile], first + strip, column, tile::pack<T>(x));
+        const Block strength = tile::column_factors(beta + column * kBlockSize);
+        tile::store(update[key_tile], first + strip, column, tile::pack<T>(x * strength));
       });
 }
 

@@ -12,17 +12,19 @@ namespace {
 
 // What the host knows of a call. Work is counted for each multiprocessor.
 struct Load {
-  double longest;  // chunks of a sequence, at most
-  double chunks;   // of a head
-  double scans;    // through a whole sequence, of a head
-  double prepare;  // the time that preparing takes
-  double traffic;  // and that a scan takes to read the factors
+  double longest;        // chunks of a sequence, at most
+  double longest_share;  // of the rows
+  double chunks;         // of a head
+  double scans;          // through a whole sequence, of a head
+  double prepare;        // the time that preparing takes
+  double traffic;        // and that a scan takes to read the factors
 
   Load(const Gpu& gpu, const DeltaRuleCall& call) {
     const Sequences& sequences = call.sequences;
     const int length = std::clamp(sequences.max_length, 1, std::max(sequences.rows, 1));
     const double share = static_cast<double>(call.value_heads) / gpu.multiprocessors;
     longest = ceil_div(length, kChunk);
+    longest_share = static_cast<double>(length) / std::max(sequences.rows, 1);
     chunks = share * longest * sequences.rows / length;
     scans = share * sequences.rows / length;
     prepare = chunks * (call.per_channel ? 6.5 : 2.9);
@@ -43,11 +45,11 @@ struct Load {
   }
 
   double fused() const {
-    constexpr double kChunkUs = 2.9;
-    constexpr double kScanUs = 9;
+    constexpr double kChunkUs = 2.8;
+    constexpr double kScanUs = 8.5;
     const double one = kChunkUs * longest + kScanUs;
     // Equal sequences go in whole waves.
-    return 4 + one * (scans <= 1 ? 1 : std::min(std::ceil(scans), scans + 0.5));
+    return 8 + one * (scans <= 1 ? 1 : std::min(std::ceil(scans), scans + 0.5));
   }
 };
 
@@ -86,6 +88,15 @@ int prepare_parts(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
   return parts;
 }
 
+// Every head needs one from the start. Without a convolution, two thirds of the blocks prepare as
+// fast as those can follow, and more would only take their bandwidth. With one, only the sequences
+// beside the longest get more.
+int count_scanners(const Gpu& gpu, const DeltaRuleCall& call, bool mixer, const Load& load) {
+  const int most = gpu.multiprocessors / 3;
+  const double extra = 0.6 * call.value_heads * (1 - load.longest_share);
+  return mixer ? std::min(call.value_heads + static_cast<int>(extra), most) : most;
+}
+
 }  // namespace
 
 std::int64_t chunk_count(const Sequences& sequences) {
@@ -116,10 +127,9 @@ Route choose_route(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
   }
   // The other kernels round differently.
   if (!gpu.hopper() || gpu.batch_invariant) return best;
-  // Every head needs a scanner from the start. A few more catch up where a sequence ends.
-  const int scanners = call.value_heads + (call.sequences.count > 1 ? call.value_heads / 8 : 0);
-  if (call.per_channel && scanners <= gpu.multiprocessors / 3) {
-    consider({.method = Method::kPipeline, .scanners = scanners}, load.pipeline());
+  if (call.per_channel && call.value_heads <= gpu.multiprocessors / 3) {
+    consider({.method = Method::kPipeline, .scanners = count_scanners(gpu, call, mixer, load)},
+             load.pipeline());
   } else if (!call.per_channel && !mixer && can_fuse(call)) {
     consider({Method::kFused}, load.fused());
   }

@@ -24,13 +24,6 @@ __device__ __forceinline__ void with_type(DType dtype, Function function) {
   }
 }
 
-/// Element `offset` of data that has the activations' type T or fp32.
-template <class T>
-__device__ __forceinline__ float load_scalar(const void* data, DType dtype, std::int64_t offset) {
-  return dtype == DType::kF32 ? static_cast<const float*>(data)[offset]
-                              : static_cast<float>(static_cast<const T*>(data)[offset]);
-}
-
 /// The base-2 logarithm of the decay. `x` includes dt_bias, and `rate` is exp(a_log).
 template <ops::DecayGate kGate>
 __device__ __forceinline__ float log2_decay(float x, float rate, float lower_bound) {
@@ -67,15 +60,11 @@ __device__ __forceinline__ bool has_gate_weights(const DeltaRuleCall& rule) {
   return rule.decay_gate != ops::DecayGate::kIdentity;
 }
 
-__device__ __forceinline__ float decay_rate(const DeltaRuleCall& rule, int head) {
-  return has_gate_weights(rule) ? ptx::exp2(kLog2E * rule.a_log[head]) : 0;
+/// Apart from `decay_rate`, so that other loads can start before this one is waited for.
+__device__ __forceinline__ float load_a_log(const DeltaRuleCall& rule, int head) {
+  return has_gate_weights(rule) ? rule.a_log[head] : 0;
 }
 
-template <class T>
-__device__ __forceinline__ float read_write_strength(const DeltaRuleCall& rule, int token,
-                                                     int head) {
-  const float beta = load_scalar<T>(rule.beta.data, rule.beta.dtype, rule.beta.offset(token, head));
-  return write_strength(rule, beta);
-}
+__device__ __forceinline__ float decay_rate(float a_log) { return quick_exp(a_log); }
 
 }  // namespace attnkit::cuda::chunked

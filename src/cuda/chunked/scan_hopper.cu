@@ -7,7 +7,10 @@
 namespace attnkit::cuda::chunked {
 namespace {
 
-constexpr int kThreads = 3 * kWarpgroup;
+// Movers, a carrier, and one thread that fetches the factors. As a mover it would hold up the norm
+// of both blocks of a pair.
+constexpr int kScanThreads = 4 * kWarpgroup;
+constexpr int kSummaryThreads = 3 * kWarpgroup;
 
 template <class T, bool kPerChannel>
 using ScanRing = Ring<T, kPerChannel, 1, 2 * kWarpgroup>;
@@ -21,9 +24,10 @@ __device__ __forceinline__ void leave() {
 }
 
 template <class T, bool kPerChannel>
-__global__ void __launch_bounds__(kThreads, 1) hopper_scan(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kScanThreads, 1) hopper_scan(const __grid_constant__ Plan plan) {
   constexpr int kCarrierRegisters = 232;
-  constexpr int kMoverRegisters = 96;
+  constexpr int kMoverRegisters = 112;
+  constexpr int kFetcherRegisters = 56;
   extern __shared__ __align__(1024) uint4 shared[];
   auto& ring = *reinterpret_cast<ScanRing<T, kPerChannel>*>(shared);
   const ScanTask task = ScanTask::piece(plan, 1);
@@ -35,7 +39,11 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_scan(const __grid_constant
   if (carrier < 0) {
     ptx::shrink_registers<kMoverRegisters>();
     wait_for_earlier_kernels();
-    ring.feed(plan, task, 0, [](int /*chunk*/) {});
+    ring.template feed<false>(plan, task, 0, [](int /*chunk*/) {});
+  } else if (carrier >= kBlocks) {
+    ptx::shrink_registers<kFetcherRegisters>();
+    wait_for_earlier_kernels();
+    if (carrier == kBlocks && tile::lane_id() == 0) ring.feed_factors(plan, task);
   } else {
     ptx::grow_registers<kCarrierRegisters>();
     // The kernel before writes no state but the cuts', so this can overlap it.
@@ -45,7 +53,8 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_scan(const __grid_constant
 }
 
 template <class T, bool kPerChannel>
-__global__ void __launch_bounds__(kThreads, 1) hopper_summary(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kSummaryThreads, 1)
+    hopper_summary(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) uint4 shared[];
   auto& ring = *reinterpret_cast<SummaryRing<T, kPerChannel>*>(shared);
   const ScanTask task = ScanTask::summary(plan);
@@ -88,11 +97,11 @@ void load_hopper_scan() {
 
 void launch_hopper_scan(const Step& step, const Gpu& gpu, const Plan& plan) {
   if (plan.summarises) {
-    const Grid grid{ScanTask::summary_blocks(plan), kThreads, Summary::kSharedBytes};
+    const Grid grid{ScanTask::summary_blocks(plan), kSummaryThreads, Summary::kSharedBytes};
     return launch_instance(step, gpu, plan, grid, Summary{});
   }
   const int cluster = plan.mixer ? ScanTask::parts_of_head(plan, 1) : 1;
-  const Grid grid{ScanTask::piece_blocks(plan, 1), kThreads, Scan::kSharedBytes, cluster};
+  const Grid grid{ScanTask::piece_blocks(plan, 1), kScanThreads, Scan::kSharedBytes, cluster};
   launch_instance(step, gpu, plan, grid, Scan{});
 }
 

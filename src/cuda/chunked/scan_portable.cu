@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_consta
     rows.fetch_gates(chunk);
     state.write(buffers.update, buffers.attention, values);
     finish_fetching();
-    if (!plan.summarises) rows.store_output(chunk, buffers.values[chunk % 2], WholeHead{});
+    if (!plan.summarises) rows.store_output(chunk, buffers.values[chunk % 2]);
   });
 }
 

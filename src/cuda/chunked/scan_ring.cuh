@@ -1,6 +1,6 @@
-// The scan on Hopper. A warpgroup carries the state of each slab through wgmma. The block's first
-// threads feed a ring of three stages (factors by TMA, values by cp.async) and write the outputs,
-// so the carriers never touch global memory inside the loop.
+// The scan on Hopper. A warpgroup carries the state of each slab through wgmma. Other threads
+// feed a ring of three stages (factors by TMA, values by cp.async) and write the outputs, so the
+// carriers never touch global memory inside the loop.
 #pragma once
 
 #include "cuda/chunked/scan_rows.cuh"
@@ -12,35 +12,12 @@ namespace attnkit::cuda::chunked {
 constexpr int kStages = 3;
 constexpr int kWarpgroup = 128;
 
-/// The sums of squares that the other block of a pair has over its channels of the head.
+/// The sums of squares that the other block of a pair has over its channels of the head. A
+/// block sends a chunk's only once it has the other's of the chunk before, and ends only once it
+/// has the last. So no mailbox is overwritten in use, and no mail goes to a block that has ended.
 struct Mailbox {
   float squares[kChunk];
   ptx::Barrier delivered;
-};
-
-/// WholeHead for a head that may span a pair of blocks. Each waits for the other once a chunk, so
-/// neither can overwrite a mailbox that is in use, or exit while mail is on its way.
-class SharedHead {
- public:
-  __device__ SharedHead(const Plan& plan, Mailbox& mailbox, int phase)
-      : paired_(plan.call.rule.value_dim > kSlab), mailbox_(mailbox), phase_(phase) {}
-
-  __device__ void share(int row, float squares) const {
-    if (!paired_) return;
-    if (row == 0) mailbox_.delivered.arrive_expecting(sizeof(mailbox_.squares));
-    ptx::send(&mailbox_.squares[row], squares, mailbox_.delivered, (blockIdx.x + 1) % 2);
-  }
-
-  __device__ float others(int row) const {
-    if (!paired_) return 0;
-    mailbox_.delivered.wait(phase_);
-    return mailbox_.squares[row];
-  }
-
- private:
-  bool paired_;
-  Mailbox& mailbox_;
-  int phase_;
 };
 
 /// `first_step`, below, counts the chunks that have been through the ring before the task's.
@@ -57,14 +34,15 @@ class Ring {
     mailboxes_[threadIdx.x].delivered.init(1);
   }
 
-  /// The movers' part. `await(chunk)` returns once the chunk's factors and values exist.
-  template <class Await>
+  /// The movers' part. `await(chunk)` returns once the chunk's factors and values exist. Without
+  /// `kFactors`, another thread must call `feed_factors`.
+  template <bool kFactors = true, class Await>
   __device__ __forceinline__ void feed(const Plan& plan, const ScanTask& task, int first_step,
                                        Await await) {
     RowMover<T, kSlabs, kMovers> rows(plan, task);
     const int shift = first_step - task.begin;
     const auto start_factors = [&](int chunk, int slot) {
-      if (chunk >= task.end) return;
+      if (!kFactors || chunk >= task.end) return;
       await(chunk);
       if (threadIdx.x == 0) fetch_factors(plan, task, chunk, slot);
     };
@@ -80,20 +58,52 @@ class Ring {
       start_values(chunk, (chunk + shift) % kStages);
     }
     if constexpr (kOutputs) rows.fetch_gates(task.begin);
-    for (int chunk = task.begin; chunk < task.end; ++chunk) {
+    // `drain(slabs)` must leave the slabs and the gates free.
+    const auto next_stage = [&](int chunk, [[maybe_unused]] const auto& drain) {
       const int slot = (chunk + shift) % kStages;
-      const int phase = (chunk + shift) / kStages;
-      consumed_[slot].wait(phase);
+      consumed_[slot].wait((chunk + shift) / kStages);
       start_factors(chunk + kStages, slot);
       if constexpr (kOutputs) {
-        if constexpr (kSlabs == 1) {
-          rows.store_output(chunk, stages_[slot].values, SharedHead(plan, mailboxes_[slot], phase));
-        } else {
-          rows.store_output(chunk, stages_[slot].values, WholeHead{});
-        }
+        drain(stages_[slot].values);
         rows.fetch_gates(chunk + 1);
       }
       start_values(chunk + kStages, slot);
+    };
+    if (kSlabs > 1 || !plan.mixer || plan.call.rule.value_dim <= kSlab) {
+      for (int chunk = task.begin; chunk < task.end; ++chunk) {
+        next_stage(chunk, [&](auto& slabs) { rows.store_output(chunk, slabs); });
+      }
+      return;
+    }
+
+    // The head spans a pair of blocks. Each stores a chunk late, when the other's mail has come.
+    typename decltype(rows)::Gated earlier = {};
+#pragma unroll 2
+    for (int chunk = task.begin; chunk <= task.end; ++chunk) {
+      auto latest = earlier;
+      if (chunk < task.end) next_stage(chunk, [&](auto& slabs) { latest = rows.gate(slabs); });
+      if (chunk > task.begin) {
+        Mailbox& mailbox = mailboxes_[(chunk - 1 + shift) % kStages];
+        mailbox.delivered.wait((chunk - 1 + shift) / kStages);
+        rows.store_normed(chunk - 1, earlier, [&](int row) { return mailbox.squares[row]; });
+      }
+      if (chunk == task.end) return;
+      Mailbox& mailbox = mailboxes_[(chunk + shift) % kStages];
+      if (threadIdx.x == 0) mailbox.delivered.arrive_expecting(sizeof(mailbox.squares));
+      __syncwarp();  // a row's sender speaks for the lanes that read its mail
+      rows.share_squares(latest, [&](int row, float squares) {
+        ptx::send(&mailbox.squares[row], squares, mailbox.delivered, (blockIdx.x + 1) % 2);
+      });
+      earlier = latest;
+    }
+  }
+
+  /// For a block's only task.
+  __device__ __forceinline__ void feed_factors(const Plan& plan, const ScanTask& task) {
+#pragma unroll 1
+    for (int step = 0; step < task.end - task.begin; ++step) {
+      if (step >= kStages) consumed_[step % kStages].wait(step / kStages - 1);
+      fetch_factors(plan, task, task.begin + step, step % kStages);
     }
   }
 

@@ -9,16 +9,20 @@
 
 namespace attnkit::cuda::chunked {
 
-/// The norm's sums of squares, for a block that holds all channels of its head.
-struct WholeHead {
-  __device__ void share(int /*row*/, float /*squares*/) const {}
-  __device__ float others(int /*row*/) const { return 0; }
-};
-
 template <class T, int kSlabs, int kThreads>
 class RowMover {
+  static constexpr int kPieces = kSlabs * kRowPieces;  // in a row
+  static constexpr int kRowStep = kThreads / kPieces;
+  static constexpr int kRows = kChunk / kRowStep;  // of each thread
+
  public:
   using Slabs = Tile[kSlabs];
+
+  /// The thread's outputs before they are normed, and their rows' sums of squares in this block.
+  struct Gated {
+    Piece rows[kRows];
+    float squares[kRows];
+  };
 
   __device__ __forceinline__ RowMover(const Plan& plan, const ScanTask& task)
       : plan_(plan), piece_(threadIdx.x % kPieces), first_row_(threadIdx.x % kThreads / kPieces) {
@@ -54,63 +58,70 @@ class RowMover {
     });
   }
 
-  template <class Head>
-  __device__ __forceinline__ void store_output(int chunk, Slabs& slabs, const Head& head) const {
-    const Rows& output = plan_.call.rule.output;
-    if (!plan_.mixer) {
-      for_each_row(output_, output, chunk, [&](int i, T* row, bool present) {
-        ptx::store_if(present, row, piece(slabs, i));
-      });
-      return;
-    }
-    float squares[kRows];
+  /// For a block that holds all channels of its head, or without a norm.
+  __device__ __forceinline__ void store_output(int chunk, Slabs& slabs) const {
+    if (plan_.mixer) return store_normed(chunk, gate(slabs), [](int /*row*/) { return 0.0F; });
+    for_each_row(output_, plan_.call.rule.output, chunk, [&](int i, T* row, bool present) {
+      ptx::store_if(present, row, piece(slabs, i));
+    });
+  }
+
+  /// The norm's first half, after which the slabs and the gates are free.
+  __device__ __forceinline__ Gated gate(Slabs& slabs) const {
+    Gated gated;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const Piece x = tile::unpack<T>(piece(slabs, i));
-      squares[i] = sum_lanes(tile::dot(x, x), kPieces);
-    }
+      const Piece gate = tile::unpack<T>(gates_[i]);
+      gated.squares[i] = sum_lanes(tile::dot(x, x), kPieces);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (piece_ == 0) head.share(row_in_chunk(i), squares[i]);
+      for (int j = 0; j < kPieceSize; ++j) {
+        gated.rows[i].at[j] =
+            x.at[j] * weight_.at[j] * activate(gate.at[j], plan_.call.norm.activation);
+      }
     }
+    return gated;
+  }
+
+  /// One thread of each row calls `send(row, squares)`.
+  template <class Send>
+  __device__ __forceinline__ void share_squares(const Gated& gated, const Send& send) const {
+    if (piece_ != 0) return;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) send(row_in_chunk(i), gated.squares[i]);
+  }
+
+  /// `others(row)` is the sum of squares over the head's channels in another block.
+  template <class Others>
+  __device__ __forceinline__ void store_normed(int chunk, const Gated& gated,
+                                               const Others& others) const {
     const float fraction = ptx::reciprocal(static_cast<float>(plan_.call.rule.value_dim));
-    for_each_row(output_, output, chunk, [&](int i, T* row, bool present) {
-      const Piece x = gated(tile::unpack<T>(piece(slabs, i)), tile::unpack<T>(gates_[i]));
-      const float mean_square = (squares[i] + head.others(row_in_chunk(i))) * fraction;
+    for_each_row(output_, plan_.call.rule.output, chunk, [&](int i, T* row, bool present) {
+      const float mean_square = (gated.squares[i] + others(row_in_chunk(i))) * fraction;
       const float scale = ptx::reciprocal_sqrt(mean_square + plan_.call.norm.epsilon);
-      ptx::store_if(present, row, tile::pack<T>(x * tile::splat(scale)));
+      ptx::store_if(present, row, tile::pack<T>(gated.rows[i] * tile::splat(scale)));
     });
   }
 
  private:
-  static constexpr int kPieces = kSlabs * kRowPieces;  // in a row
-  static constexpr int kRowStep = kThreads / kPieces;
-  static constexpr int kRows = kChunk / kRowStep;  // of each thread
-
   __device__ int row_in_chunk(int i) const { return static_cast<int>(first_row_) + i * kRowStep; }
 
   template <class Pointer, class Visit>
   __device__ __forceinline__ void for_each_row(Pointer start, const Rows& rows, int chunk,
                                                Visit visit) const {
-    const int token = chunk * kChunk + static_cast<int>(first_row_);
-    Pointer row = start + token * rows.token_stride;
+    // Unsigned and in bytes, an address takes two instructions.
+    const unsigned token = chunk * kChunk + first_row_;
+    const std::uint64_t stride = rows.token_stride * sizeof(T);
+    const std::uint64_t row = reinterpret_cast<std::uintptr_t>(start) + token * stride;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i, row += kRowStep * rows.token_stride) {
-      visit(i, row, i * kRowStep < length_ - token);
+    for (int i = 0; i < kRows; ++i) {
+      visit(i, reinterpret_cast<Pointer>(row + i * kRowStep * stride),
+            i * kRowStep < length_ - static_cast<int>(token));
     }
   }
 
   __device__ uint4& piece(Slabs& slabs, int i) const {
     return slabs[piece_ / kRowPieces].piece(row_in_chunk(i), piece_ % kRowPieces);
-  }
-
-  __device__ __forceinline__ Piece gated(Piece x, const Piece& gate) const {
-#pragma unroll
-    for (int i = 0; i < kPieceSize; ++i) {
-      x.at[i] =
-          normalize(x.at[i], weight_.at[i] * activate(gate.at[i], plan_.call.norm.activation));
-    }
-    return x;
   }
 
   const Plan& plan_;

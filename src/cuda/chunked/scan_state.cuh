@@ -4,6 +4,7 @@
 
 #include "cuda/chunked/scalars.cuh"
 #include "cuda/chunked/scan_task.cuh"
+#include "cuda/tile/warpgroup.cuh"
 
 namespace attnkit::cuda::chunked {
 
@@ -104,16 +105,21 @@ class CarriedState {
     }
   }
 
-  /// The same from the factors of fused_factors.cuh.
+  /// The same from the factors of fused_factors.cuh. Until `await_factors` returns, it reads only
+  /// `rows` and the state's decay.
+  template <class Await>
   __device__ __forceinline__ void solve_and_advance(const ReadFactors& rows,
                                                     const Tile (&inverse)[2], const Tile& attention,
                                                     const Decays& decays, const float* to_end,
-                                                    Tile& values) {
+                                                    Tile& values, const Await& await_factors) {
     Strip<Block> predicted;
     Engine::fence(rounded_[0], rounded_[1]);
     start_prediction(rows, predicted);
     start_output(rows);
     decay_state(decays.state);
+    tile::pin(state_[0].blocks);  // or the decay sinks below the wait
+    tile::pin(state_[1].blocks);
+    await_factors();
     // Only once both have freed the rounded state are there registers for more.
     Engine::template wait<0>(predicted, output_);
 #pragma unroll

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/chunked/scan_task.cuh"
-#include "cuda/ptx/barrier.cuh"
 
 namespace attnkit::cuda::chunked {
 
@@ -21,28 +20,16 @@ class Tickets {
   int latest_[2];  // the leader may be a turn ahead of the others
 };
 
-/// For all the threads of a block, which meet in different places of the code.
-struct ScanTickets {
-  Tickets tickets;
-  ptx::Barrier met;
-
-  /// One thread calls it, before a barrier of the block.
-  __device__ void init() { met.init(static_cast<int>(blockDim.x)); }
-};
-
-/// Calls `scan(task, step)` for each task that the block draws; `step` counts the chunks of those
-/// before. All threads must call it.
-template <class Scan>
-__device__ __forceinline__ void for_each_scan(const Plan& plan, ScanTickets& shared,
-                                              const Scan& scan) {
+/// Calls `scan(task, step)` for each task that a team draws; `step` counts the chunks of those
+/// before. Returns the count of all. `sync(turn)` is the team's barrier.
+template <class Sync, class Scan>
+__device__ __forceinline__ int for_each_scan(const Plan& plan, Tickets& tickets, bool leads,
+                                             const Sync& sync, const Scan& scan) {
   Schedule::Counts& counts = *plan.schedule.counts;
   for (int turn = 0, step = 0;; ++turn) {
-    const int ticket = shared.tickets.take(counts.scans_taken, turn, threadIdx.x == 0, [&] {
-      shared.met.arrive();
-      shared.met.wait(turn);
-    });
+    const int ticket = tickets.take(counts.scans_taken, turn, leads, [&] { sync(turn); });
     const int heads = plan.call.rule.value_heads;
-    if (ticket >= counts.sequences * heads) return;
+    if (ticket >= counts.sequences * heads) return step;
     const int index = plan.schedule.sequences[ticket / heads];
     if (index < 0) continue;
     const ScanTask task(plan, index, ticket % heads);

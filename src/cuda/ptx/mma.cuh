@@ -51,6 +51,15 @@ __device__ __forceinline__ std::uint32_t movmatrix_trans(std::uint32_t matrix) {
   return result;
 }
 
+/// d[16x8] += a[16x8] * b[8x8], in fp16.
+__device__ __forceinline__ void mma_m16n8k8(float2& top, float2& bottom, std::uint32_t a_top,
+                                            std::uint32_t a_bottom, std::uint32_t b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
+      : "r"(a_top), "r"(a_bottom), "r"(b));
+}
+
 /// d[16x8] += a[16x16] * b[16x8].
 template <class T>
 __device__ __forceinline__ void mma_m16n8k16(float2& top, float2& bottom,

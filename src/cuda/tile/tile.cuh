@@ -110,11 +110,15 @@ __device__ __forceinline__ Block operator*(const Block& x, const Block& y) {
   return elementwise([](float a, float b) { return a * b; }, x, y);
 }
 
+// The row that this lane names to ldmatrix or stmatrix.
+__device__ __forceinline__ int piece_index(int row, int column) {
+  return Tile::index(row * kBlockSize + lane_id() % 16, 2 * column + lane_id() / 16);
+}
+
 /// `row` and `column` count blocks, here and below.
 __device__ __forceinline__ Fragment load(const Tile& tile, int row, int column) {
   Fragment x;
-  ptx::ldmatrix(x.pairs,
-                &tile.piece(row * kBlockSize + lane_id() % 16, 2 * column + lane_id() / 16));
+  ptx::ldmatrix(x.pairs, &tile.pieces[piece_index(row, column)]);
   return x;
 }
 
@@ -131,6 +135,19 @@ __device__ __forceinline__ Fragment load_transposed(const Tile& tile, int row, i
   return x;
 }
 
+/// These two give the same in other registers. As `b` of `multiply_add`, they then need no moves.
+__device__ __forceinline__ Fragment load_right(const Tile& tile, int row, int column) {
+  std::uint32_t x[4];
+  ptx::ldmatrix(x, &tile.pieces[transposed_piece_index(row, column)]);
+  return {{x[0], x[2], x[1], x[3]}};
+}
+
+__device__ __forceinline__ Fragment load_right_transposed(const Tile& tile, int row, int column) {
+  std::uint32_t x[4];
+  ptx::ldmatrix_trans(x, &tile.pieces[piece_index(row, column)]);
+  return {{x[0], x[2], x[1], x[3]}};
+}
+
 /// `store` for GPUs without stmatrix.
 __device__ __forceinline__ void store_pairs(Tile& tile, int row, int column, const Fragment& x) {
 #pragma unroll
@@ -142,8 +159,7 @@ __device__ __forceinline__ void store_pairs(Tile& tile, int row, int column, con
 
 __device__ __forceinline__ void store(Tile& tile, int row, int column, const Fragment& x) {
 #if __CUDA_ARCH__ >= 900
-  ptx::stmatrix(&tile.piece(row * kBlockSize + lane_id() % 16, 2 * column + lane_id() / 16),
-                x.pairs);
+  ptx::stmatrix(&tile.pieces[piece_index(row, column)], x.pairs);
 #else
   store_pairs(tile, row, column, x);
 #endif
@@ -168,7 +184,7 @@ struct WarpEngine {
     for (int depth = 0; depth < kBlocks; ++depth) {
 #pragma unroll
       for (int column = 0; column < kBlocks; ++column) {
-        multiply_add<T>(c.blocks[column], a.blocks[depth], load(b, column, depth));
+        multiply_add<T>(c.blocks[column], a.blocks[depth], load_right(b, column, depth));
       }
     }
   }
