@@ -232,6 +232,7 @@ std::shared_ptr<void> allocate(const ExchangeApi* library, Device device, std::s
   if (library->allocate(&prototype, &owned, &cause, report) != 0) {
     const std::string message = concat("cannot allocate a workspace of ", bytes,
                                        " bytes: ", cause.substr(0, cause.find('\n')));
+    if (cause.find("out of memory") == std::string::npos) fail(ErrorKind::kDevice, message);
     PyErr_Format(through_python("allocation_error")().ptr(), "%s", message.c_str());
     throw nb::python_error();
   }
