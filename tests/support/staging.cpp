@@ -10,7 +10,7 @@ namespace attnkit::test {
 namespace {
 
 // Only the pages in use are ever touched.
-constexpr std::size_t kCapacity = std::size_t{256} << 20;
+constexpr std::size_t kCapacity = std::size_t{1} << 30;
 constexpr std::size_t kGuardBytes = Arena::kAlignment;
 
 // The back end maps it. With `new`, ASan would mark all of it, which takes longer than most tests.
