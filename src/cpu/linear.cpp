@@ -117,11 +117,12 @@ void multiply_rows(const Tile<Product>& tile, int rows) {
   }
 }
 
-// `tile` describes the first of the tiles that cover `rows`.
-template <class Product>
-void multiply_block(Tile<Product> tile, int rows) {
-  for (; rows > 0; rows -= kTileRows) {
-    multiply_rows(tile, rows);
+// `tile` describes the first of the tiles that cover `rows`. `after(begin, end)` follows each.
+template <class Product, class After>
+void multiply_block(Tile<Product> tile, int rows, const After& after) {
+  for (int row = 0; row < rows; row += kTileRows) {
+    multiply_rows(tile, rows - row);
+    after(row, std::min(row + kTileRows, rows));
     tile.inputs += kTileRows * kBlockInputs;
     tile.sums += kTileRows * kGroupOutputs;
     tile.ahead.start += tile.steps * tile.ahead.step_bytes;
@@ -225,14 +226,6 @@ class Projection {
     }
   }
 
-  void add_bias(const Matrix& sums, int rows, std::int64_t output, int count) const {
-    HWY_ALIGN float bias[kGroupOutputs];
-    load_row(tensor_row(call_.bias, output), count, bias, kGroupOutputs);
-    for (int row = 0; row < rows; ++row) {
-      for (int i = 0; i < kGroupOutputs; ++i) sums[row][i] += bias[i];
-    }
-  }
-
   void multiply_band(std::int64_t slab, int first, int rows, std::int64_t output,
                      const Scratch& scratch) const {
     constexpr int kStepBytes = sizeof(Weight) * kStepInputs * kPanelOutputs;
@@ -240,7 +233,19 @@ class Projection {
     const auto* weights = reinterpret_cast<const Weight*>(weights_.panel(first_output_ + output));
     const auto panel_stride = static_cast<std::int64_t>(weights_.panel_bytes() / sizeof(Weight));
     const int ahead_step_bytes = ceil_div(kStepBytes, ceil_div(rows, kTileRows));
+    const auto count = static_cast<int>(std::min<std::int64_t>(kGroupOutputs, outputs_ - output));
+    const bool has_bias = call_.bias.defined();
+    HWY_ALIGN float bias[kGroupOutputs];
+    if (has_bias) load_row(tensor_row(call_.bias, output), count, bias, kGroupOutputs);
     for (std::int64_t block = 0; block < blocks_; ++block, weights += kBlockWeights) {
+      // The output's lines are seldom in cache. A few at a time arrive during the next tile.
+      const auto store_finished = [&](int begin, int end) HWY_ATTR {
+        if (block + 1 < blocks_) return;
+        for (int row = begin; row < end; ++row) {
+          for (int i = 0; has_bias && i < kGroupOutputs; ++i) sums[row][i] += bias[i];
+          store_row(sums[row], count, tensor_row(call_.output, slab + first + row) + output);
+        }
+      };
       const Lookahead ahead{reinterpret_cast<const std::byte*>(weights + kBlockWeights),
                             weights_.panel_bytes(), ahead_step_bytes};
       const Tile<Product> tile{.inputs = staged(block, first),
@@ -252,16 +257,11 @@ class Projection {
                                .first_block = block == 0};
       if constexpr (kCanWiden) {
         if (rows >= kMinWidenedRows) {
-          multiply_block(widen(tile, scratch.widened.data), rows);
+          multiply_block(widen(tile, scratch.widened.data), rows, store_finished);
           continue;
         }
       }
-      multiply_block(tile, rows);
-    }
-    const auto count = static_cast<int>(std::min<std::int64_t>(kGroupOutputs, outputs_ - output));
-    if (call_.bias.defined()) add_bias(sums, rows, output, count);
-    for (int row = 0; row < rows; ++row) {
-      store_row(sums[row], count, tensor_row(call_.output, slab + first + row) + output);
+      multiply_block(tile, rows, store_finished);
     }
   }
 
