@@ -20,6 +20,8 @@ class DenseTask {
  public:
   DenseTask(Arena& arena, const DenseAttentionCall& call, TileShape shape)
       : call_(call),
+        in_pairs_(shape.target >= Target::kAvx512Bf16 && call.rotary % 2 == 0 &&
+                  call.q_rotary.dtype == DType::kBF16 && dtype() == DType::kBF16),
         loop_(arena, shape),
         softmax_(arena, shape.rows(), shape.value_dim),
         q_rotary_(arena, shape.rows(), round_up(call.rotary, kLanes)),
@@ -57,10 +59,23 @@ class DenseTask {
       rows[i] =
           i < block.columns.end ? address(call_.key_rotary, block.origin + i, 0) : kZeroRow.data();
     }
-    transpose_rows({rows.data(), columns, 0, call_.rotary, dtype()}, key_rotary_);
+    const int depth = in_pairs_ ? call_.rotary / 2 : call_.rotary;
+    transpose_rows({rows.data(), columns, 0, depth, in_pairs_ ? DType::kF32 : dtype()},
+                   key_rotary_);
     const int first = std::max(0, block.origin - place_.position);
-    multiply({corner(logits, first, 0), corner(q_rotary_, first, 0), key_rotary_,
-              tile_.tokens - first, call_.rotary, columns, /*adds=*/true});
+    const MatrixProduct product{corner(logits, first, 0),
+                                corner(q_rotary_, first, 0),
+                                key_rotary_,
+                                tile_.tokens - first,
+                                depth,
+                                columns,
+                                /*adds=*/true,
+                                /*ahead=*/nullptr,
+                                call_.scale};
+#if HWY_TARGET == HWY_AVX3
+    if (in_pairs_) return multiply<PairProduct>(product);
+#endif
+    multiply(product);
   }
 
  private:
@@ -68,12 +83,19 @@ class DenseTask {
     return row_of(rows, place_.sequence * call_.sequences.capacity + position, head).data;
   }
 
+  void stage_rotary_query(int row) {
+    const Elements given = tile_.in(call_.q_rotary, row);
+    if (in_pairs_) {
+      std::memcpy(q_rotary_[row], given.data, call_.rotary * sizeof(Bf16));
+      return;
+    }
+    load_row(given, call_.rotary, q_rotary_[row], 0);
+    for (int i = 0; i < call_.rotary; ++i) q_rotary_[row][i] *= call_.scale;
+  }
+
   void attend() {
     loop_.set_queries(tile_, call_.q, call_.scale);
-    for (int row = 0; row < tile_.tokens; ++row) {
-      load_row(tile_.in(call_.q_rotary, row), call_.rotary, q_rotary_[row], 0);
-      for (int i = 0; i < call_.rotary; ++i) q_rotary_[row][i] *= call_.scale;
-    }
+    for (int row = 0; row < tile_.tokens; ++row) stage_rotary_query(row);
     softmax_.clear(tile_.tokens);
     loop_.attend(visible(tile_.tokens - 1), *this, *this, *this, softmax_);
     for (int row = 0; row < tile_.tokens; ++row) {
@@ -83,6 +105,7 @@ class DenseTask {
   }
 
   const DenseAttentionCall& call_;
+  bool in_pairs_;  // an entry of the rotary operands is two bf16 values, moved bit for bit
   AttentionLoop loop_;
   RunningSoftmax softmax_;
   Matrix q_rotary_;
