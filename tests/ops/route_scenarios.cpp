@@ -65,7 +65,7 @@ std::vector<Scenario> route_scenarios() {
   add(pipeline, many_chunks(), "f16", [](Config& c) { c.dtype = DType::kF16; });
   // Only heads of 128 take the convolution and the norm into the kernel.
   add(pipeline, many_chunks(), "whole_heads",
-      [](Config& c) { c.op = Op::kMixer, c.key_dim = 128, c.value_dim = 128; });
+      [](Config& c) { c.op = Op::kMixer, c.key_dim = 128, c.value_dim = 128, c.extra_room = 3; });
 
   const Config fused{.key_heads = 4, .value_heads = 8, .hopper_route = "fused"};
   add_variants(fused, many_prompts());

@@ -42,7 +42,11 @@ Tensor& decay_of(ops::DeltaRuleArgs& rule, const Config& config) {
 
 Runner::Runner(Context& context, const Config& config, const Weights& weights, const Array& history,
                const Array& state)
-    : context_(context), config_(config), lasting_(context), per_call_(context), scratch_(context) {
+    : context_(context),
+      config_(config),
+      lasting_(context),
+      per_call_(context, (1 + config.extra_room) * Staging::kUsualCapacity),
+      scratch_(context, (1 + config.extra_room) * Staging::kUsualCapacity) {
   place_weights(weights);
   place_pools(history, state);
   lasting_.upload();

@@ -56,6 +56,7 @@ struct Config {
 
   /// If set, every call must take this route on Hopper.
   const char* hopper_route = nullptr;
+  int extra_room = 0;  // for a call's tensors, in multiples of the usual
 
   int key_channels() const { return key_heads * key_dim; }
   int value_channels() const { return value_heads * value_dim; }

@@ -9,25 +9,24 @@
 namespace attnkit::test {
 namespace {
 
-// Only the pages in use are ever touched.
-constexpr std::size_t kCapacity = std::size_t{1} << 30;
 constexpr std::size_t kGuardBytes = Arena::kAlignment;
 
 // The back end maps it. With `new`, ASan would mark all of it, which takes longer than most tests.
-std::shared_ptr<std::byte> take_capacity() {
-  return std::static_pointer_cast<std::byte>(make_reference_backend(1)->allocate(kCapacity));
+std::shared_ptr<std::byte> take(std::size_t capacity) {
+  return std::static_pointer_cast<std::byte>(make_reference_backend(1)->allocate(capacity));
 }
 
 }  // namespace
 
-Staging::Staging(Context& context) : context_(context), host_(take_capacity()) {}
+Staging::Staging(Context& context, std::size_t capacity)
+    : context_(context), capacity_(capacity), host_(take(capacity)) {}
 
 Tensor Staging::allocate(const std::string& name, DType dtype, const Dims& shape,
                          int misalignment) {
   const std::size_t bytes = (Tensor(nullptr, dtype, shape).numel() + misalignment) * size_of(dtype);
   const std::size_t begin = used_ + kGuardBytes;
   const std::size_t end = begin + (ceil_div(bytes, kGuardBytes) + 1) * kGuardBytes;
-  require(end <= kCapacity, "staging: no room for ", name, " of shape ", shape);
+  require(end <= capacity_, "staging: no room for ", name, " of shape ", shape);
   std::memset(host_.get() + used_, 0xFF, end - used_);
   used_ = end;
   blocks_.push_back({name, begin + misalignment * size_of(dtype)});

@@ -16,7 +16,10 @@ namespace attnkit::test {
 /// So reading a stray value spoils a result, and writing one is reported.
 class Staging {
  public:
-  explicit Staging(Context& context);
+  /// Only the pages in use are touched, but qemu keeps a record of every page ever mapped.
+  static constexpr std::size_t kUsualCapacity = std::size_t{256} << 20;
+
+  explicit Staging(Context& context, std::size_t capacity = kUsualCapacity);
 
   /// Contiguous, on the CPU, `misalignment` elements past a multiple of 256 bytes.
   Tensor allocate(const std::string& name, DType dtype, const Dims& shape, int misalignment = 0);
@@ -40,6 +43,7 @@ class Staging {
   Tensor rebased(const Tensor& view, void* base, Device device) const;
 
   Context& context_;
+  std::size_t capacity_;
   std::shared_ptr<std::byte> host_;
   std::size_t used_ = 0;
   std::vector<Block> blocks_;
