@@ -40,7 +40,7 @@ class PackedMatrix {
 struct LinearCall {
   Tensor input;  // [tokens, inputs]
   const PackedMatrix* weight = nullptr;
-  Tensor output;  // [tokens, outputs]
+  Tensor output;  // [tokens, outputs], or only the first of them
   Tensor bias;    // optional [outputs], contiguous, from `allocate`, of the working type
 };
 

@@ -195,7 +195,8 @@ const Projector::Plan& Projector::plan_for(const Problem& problem) {
 void Projector::run(Step& step, const LinearCall& call) {
   const Tensor input = as_one_head(call.input);
   const Tensor output = as_one_head(call.output);
-  const Tensor& weights = weights_for(step, "linear", call.weight, input, output);
+  const Tensor weights =
+      weights_for(step, "linear", call.weight, input, output).slice(1, 0, output.size(2));
   if (gpu_.batch_invariant) {
     run_ordered_linear(step, gpu_, input, weights, call.bias, output);
     return;

@@ -53,7 +53,15 @@ Projection::Projection(Context& context, const Weights& weights,
 }
 
 Tensor Projection::operator()(Step& step, const Tensor& input) const {
-  const Tensor output = scratch_rows(step, working_type_, input.size(0), matrix_->outputs());
+  return project(step, input, matrix_->outputs());
+}
+
+Tensor Projection::leading(Step& step, const Tensor& input, int last) const {
+  return project(step, input, parts_[last].begin + parts_[last].count);
+}
+
+Tensor Projection::project(Step& step, const Tensor& input, std::int64_t outputs) const {
+  const Tensor output = scratch_rows(step, working_type_, input.size(0), outputs);
   ops::linear(step, input, *matrix_, output, bias());
   return output;
 }

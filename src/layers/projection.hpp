@@ -26,6 +26,8 @@ class Projection {
   const Tensor& bias() const { return bias_.tensor(); }
   /// Projects into the workspace.
   Tensor operator()(Step& step, const Tensor& input) const;
+  /// The same for the parts up to number `last` only.
+  Tensor leading(Step& step, const Tensor& input, int last) const;
   /// The columns of such a result that belong to the constructor's part number `index`.
   Tensor part(const Tensor& projected, int index) const;
   /// Those of several parts, with what lies between them.
@@ -36,6 +38,8 @@ class Projection {
     std::int64_t begin;
     std::int64_t count;
   };
+
+  Tensor project(Step& step, const Tensor& input, std::int64_t outputs) const;
 
   std::unique_ptr<PackedMatrix> matrix_;
   Buffer bias_;

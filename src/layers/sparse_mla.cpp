@@ -285,7 +285,10 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer, publi
   // All that follows the storing of the keys.
   void finish(Step& step, const SparseMlaCall& call, Flow& flow, const Cache& cache) const {
     const SparseMlaConfig& c = config_;
-    flow.from_low_rank = from_low_rank_(step, from_input_.part(flow.from_input, kLowRankQ));
+    const Tensor low_rank = from_input_.part(flow.from_input, kLowRankQ);
+    const bool makes_lists = call.selects && (!call.dense_context || call.lists.defined());
+    flow.from_low_rank =
+        makes_lists ? from_low_rank_(step, low_rank) : from_low_rank_.leading(step, low_rank, kQ);
     const Tensor q =
         from_low_rank_.part(flow.from_low_rank, kQ).unflatten(1, {c.heads, c.plain + c.rotary});
     flow.q_plain = q.slice(2, 0, c.plain);

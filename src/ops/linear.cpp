@@ -7,7 +7,9 @@ void linear(Step& step, const Tensor& input, const PackedMatrix& weight, const T
             const Tensor& bias) {
   const Checker check(step, "linear");
   check.shape("input", input, {{"tokens"}, {"inputs", weight.inputs()}});
-  check.shape("output", output, {{"tokens", input.size(0)}, {"outputs", weight.outputs()}});
+  check.shape("output", output, {{"tokens", input.size(0)}, {"outputs"}});
+  check.that(output.size(1) <= weight.outputs(), "output has ", output.size(1),
+             " columns, but the weights have only ", weight.outputs(), " outputs");
   check.last_axis_contiguous("input", input);
   check.last_axis_contiguous("output", output);
   check.writable("output", output);

@@ -61,7 +61,7 @@ void linear(const LinearCall& call) {
   Vector x(call.input.numel());
   convert(Tensor(x.data(), DType::kF64, call.input.shape()), call.input);
   const Tensor& y = call.output;
-  for_each_task(matrix.outputs(), [&](std::int64_t output) {
+  for_each_task(y.size(1), [&](std::int64_t output) {
     const Vector weights = matrix.row(output);
     const double bias =
         call.bias.defined() ? load_element(call.bias.data(), call.bias.dtype(), output) : 0;
