@@ -57,10 +57,10 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
   // Few rows leave registers for more outputs, whose independent sums hide the latency.
   constexpr int kVectors =
       std::min(kGroupOutputs / kLanes, kRows == 1 ? 8 : (kRows == 2 ? 4 : kTileVectors));
-  // One row only streams the weights. On AVX2 that is fastest if the hardware brings them into L2,
+  // One row only streams the weights. On x86 that is fastest if the hardware brings them into L2,
   // and the tile only asks for them in L1.
-  constexpr bool kStreams = kRows == 1 && HWY_TARGET == HWY_AVX2;
-  constexpr int kStreamLead = 6 * kStepInputs * kPanelOutputs;
+  constexpr bool kStreams = kRows == 1 && HWY_ARCH_X86;
+  constexpr int kStreamLead = (HWY_TARGET == HWY_AVX3 ? 16 : 6) * kStepInputs * kPanelOutputs;
   const auto place = [stride = tile.panel_stride](int output) {
     return output / kPanelOutputs * stride + output % kPanelOutputs * Product::kLaneWeights;
   };
