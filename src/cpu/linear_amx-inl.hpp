@@ -14,9 +14,6 @@
 #include "cpu/packed_weights.hpp"
 
 #if HWY_TARGET == HWY_AVX3
-extern "C" {
-inline int attnkit_knobs[8] = {16, 16, 256, 1, 1, 4, 1, 0};
-}
 HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
 
@@ -57,9 +54,12 @@ class AmxProjection {
   static constexpr int kGroupOutputs = PackedWeights::kGroupOutputs;
   // A strip is 32 lines. A slab of them is staged at a time, which bounds the workspace.
   static constexpr int kSlabStrips = 32;
-#define kBlockSteps attnkit_knobs[0]
-#define kBandStrips attnkit_knobs[1]
-#define kSpanOutputs attnkit_knobs[2]
+  // A task takes a band of strips and a span of outputs, through one block of steps after another.
+  static constexpr int kBlockSteps = 16;
+  static constexpr int kBandStrips = 16;
+  static constexpr int kSpanOutputs = 256;
+  // How far ahead weights that only stream are prefetched.
+  static constexpr int kStreamLeadBytes = 4 * amx::kTileBytes;
   // Less than these are not worth handing to another thread.
   static constexpr std::int64_t kGrainSteps = 64;
   static constexpr int kGrainStagedRows = 64;
@@ -166,18 +166,10 @@ class AmxProjection {
       const std::int64_t panel = weights_.panel_bytes();
       const std::byte* left = staged_;
       const std::byte* right = weights(output, 0);
-      const std::int64_t lead = attnkit_knobs[5] * amx::kTileBytes;
-      const int mode = attnkit_knobs[6];
       Square::clear();
       for (std::int64_t step = 0; step < steps_; ++step) {
-        if (mode == 1) {
-          for (int at = 0; at < amx::kTileBytes; at += kCacheLineBytes) {
-            for (int i = 0; i < 4; ++i) prefetch(right + i * panel + lead + at);
-          }
-        } else if (mode == 2) {
-          for (int at = 0; at < amx::kTileBytes; at += kCacheLineBytes) {
-            for (int i = 0; i < 4; ++i) __builtin_prefetch(right + i * panel + lead + at);
-          }
+        for (int at = 0; at < amx::kTileBytes; at += kCacheLineBytes) {
+          for (int i = 0; i < 4; ++i) prefetch(right + i * panel + kStreamLeadBytes + at);
         }
         amx::load<4>(left);
         amx::stream<5>(right);
@@ -226,12 +218,10 @@ class AmxProjection {
   void multiply_patch(const Slab& slab, const Patch& patch, float* all_sums) const {
     const amx::Session session;
     const std::int64_t panel = weights_.panel_bytes();
-    const int weight_lines = attnkit_knobs[3] & 1 ? ceil_div(amx::kLines, patch.strips) : 0;
+    const int weight_lines = ceil_div(amx::kLines, patch.strips);
     for (std::int64_t step = 0; step < steps_; step += kBlockSteps) {
       const int steps = block_steps(step);
       const bool last = step + steps == steps_;
-      Ahead inputs{staged(step + steps, patch.first_strip),
-                   last || !(attnkit_knobs[3] & 2) ? 0 : ceil_div(kSide, patch.columns)};
       float* sums = all_sums;
       for (int column = 0; column < patch.columns; ++column) {
         const std::int64_t output = patch.first_output + std::int64_t{column} * kSide;
@@ -243,20 +233,13 @@ class AmxProjection {
         for (int strip = patch.first_strip; strip < patch.first_strip + patch.strips; ++strip) {
           const std::int64_t row = slab.first_row + std::int64_t{strip} * strip_rows_;
           const int rows = std::min(strip_rows_, slab.rows - strip * strip_rows_);
-          if (last && (attnkit_knobs[3] & 4)) {
-            for (int i = 0; i < rows; ++i)
-              prefetch((tensor_row(call_.output, row + i) + output).data);
-          }
           step == 0 ? Square::clear() : Square::load(sums);
           const std::byte* left = staged(step, strip);
           const std::byte* right = weights(output, step);
-          const bool streams = attnkit_knobs[4];
           for (int i = 0; i < steps; ++i, left += 2 * amx::kTileBytes, right += amx::kTileBytes) {
-            streams ? Square::add<true>(left, right, right + panel)
-                    : Square::add<false>(left, right, right + panel);
+            Square::add<true>(left, right, right + panel);
             near.fetch();
             far.fetch();
-            inputs.fetch();
           }
           Square::store(sums);
           if (last) write(sums, row, rows, output);
