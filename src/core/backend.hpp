@@ -40,11 +40,11 @@ class PackedMatrix {
 struct LinearCall {
   Tensor input;  // [tokens, inputs]
   const PackedMatrix* weight = nullptr;
-  Tensor output;  // [tokens, outputs], or only the first of them
+  Tensor output;  // [tokens, outputs], or only the leading ones
   Tensor bias;    // optional [outputs], contiguous, from `allocate`, of the working type
 };
 
-/// A product for each head, under the rules of LinearCall.
+/// A product for each head, under the rules of LinearCall, but with all its outputs.
 struct HeadLinearCall {
   Tensor input;                          // [tokens, heads, inputs]
   const PackedMatrix* weight = nullptr;  // from `pack_heads`; its sizes are one head's

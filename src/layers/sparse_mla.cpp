@@ -286,9 +286,8 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer, publi
   void finish(Step& step, const SparseMlaCall& call, Flow& flow, const Cache& cache) const {
     const SparseMlaConfig& c = config_;
     const Tensor low_rank = from_input_.part(flow.from_input, kLowRankQ);
-    const bool makes_lists = call.selects && (!call.dense_context || call.lists.defined());
-    flow.from_low_rank =
-        makes_lists ? from_low_rank_(step, low_rank) : from_low_rank_.leading(step, low_rank, kQ);
+    flow.from_low_rank = call.makes_lists() ? from_low_rank_(step, low_rank)
+                                            : from_low_rank_.leading(step, low_rank, kQ);
     const Tensor q =
         from_low_rank_.part(flow.from_low_rank, kQ).unflatten(1, {c.heads, c.plain + c.rotary});
     flow.q_plain = q.slice(2, 0, c.plain);
@@ -389,7 +388,7 @@ class SparseMlaLayer final : public detail::LayerBody, public SparseLayer, publi
   Tensor attend_densely(Step& step, const SparseMlaCall& call, const Flow& flow) const {
     const SparseMlaConfig& c = config_;
     const std::int64_t rows = call.input.size(0);
-    prepare_and_select(step, call, flow, {}, call.selects ? call.lists : Tensor());
+    prepare_and_select(step, call, flow, {}, call.makes_lists() ? call.lists : Tensor());
     const Tensor attended = scratch_rows(step, working_type_, rows, c.heads * c.value_dim);
     const Arena::Scope scope(step.arena);
     const Dims contexts = {call.batch.offsets.size(0) - 1, *call.dense_context};

@@ -99,7 +99,9 @@ std::vector<std::pair<SparseMlaCall, Cache>> largest_calls(const SparseMlaConfig
       }
     }
     for (const SparseMlaLimits& dense : dense_extremes(config, limits)) {
-      add(dense, {}).dense_context = dense.context;
+      SparseMlaCall& call = add(dense, {});
+      call.dense_context = dense.context;
+      call.lists = tensor(DType::kI32, {dense.tokens, config.top_k});  // making them takes more
     }
   }
   return calls;

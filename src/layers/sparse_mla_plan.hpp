@@ -23,6 +23,8 @@ struct SparseMlaCall {
   /// Only in a size query: workspace beyond selection's least, which it is faster with.
   std::size_t room_for_scores = 0;
 
+  /// Dense attention reads no lists, so it makes them only for a caller who asks.
+  bool makes_lists() const { return selects && (!dense_context || lists.defined()); }
   Tensor lists_read() const { return selects ? Tensor() : lists; }
 };
 

@@ -305,6 +305,28 @@ TEST_P(SparseMlaLayerTest, MatchesTheCpuAtReleasedSizesAndLongContexts) {
   }
 }
 
+// With a short latent and many index heads, the dense path takes more room than the sparse one.
+TEST_P(SparseMlaLayerTest, TheWorkspaceHoldsADenseCallThatMakesLists) {
+  if (GetParam().kind == DeviceKind::kReference) GTEST_SKIP() << "too slow";
+  constexpr SparseMlaSizes kSizes{64, 16, 32, 192, 128, 64, 128, 32, 128, 2048};
+  constexpr int kRows = 1024;
+  constexpr int kContext = 2000;
+  SparseEngine engine(context(), seeded_checkpoint(sparse_mla_config(kSizes, "glm_moe_dsa")),
+                      {DType::kF32}, 1, kSizes.top_k);
+  LoadedLayer& loaded = engine.loaded;
+  const Tensor x = loaded.upload(random_input(kRows, kSizes.hidden), DType::kF32);
+  const Buffer y = context().allocate(DType::kF32, x.shape());
+  const Buffer lists = context().allocate(DType::kI32, {kRows, kSizes.top_k});
+  const std::size_t bytes = loaded.layer.workspace_bytes(context(), kRows, 1, kContext);
+  const Buffer workspace = context().allocate(DType::kU8, {static_cast<std::int64_t>(bytes)});
+  context().use_workspace(workspace.tensor().data(), bytes);
+  EXPECT_NO_THROW(loaded.layer.forward(context(), engine.batch({kRows}, {kContext}), x,
+                                       loaded.cache, y.tensor(), {lists.tensor()}));
+  EXPECT_TRUE(ran_kernel(context(), kOnlyInDensePath));
+  context().synchronize();
+  context().use_workspace(nullptr, 0);
+}
+
 TEST_P(SparseMlaLayerTest, ARefusedCallNamesTheCauseAndChangesNothing) {
   const Model& model = models()[1];
   SparseEngine engine(context(), model.checkpoint, {DType::kF32}, 1, kTokens);
