@@ -56,12 +56,6 @@ __device__ __forceinline__ void start_products(Strip<Block>& products, const Hea
   ptx::wgmma_commit();
 }
 
-/// The values of the lane's two tokens.
-__device__ __forceinline__ float2 load_rows(const float* tokens, int warp) {
-  return {tokens[warp * kBlockSize + tile::pair_row(0)],
-          tokens[warp * kBlockSize + tile::pair_row(1)]};
-}
-
 __device__ __forceinline__ void store_rows(float* tokens, int warp, float2 rows) {
   if (tile::pair_column(0) != 0) return;
   tokens[warp * kBlockSize + tile::pair_row(0)] = rows.x;
@@ -106,7 +100,7 @@ __device__ __forceinline__ void solve_inverse(const Tile& system, const Block& d
   constexpr int kLeft = kBlocks - 1;
   Fragment parts[kBlocks][2];  // the diagonal's come last
   const auto split = [&](int index, const Block& x) {
-    const Block exact = x * by_rows(rows);
+    const Block exact = x * tile::by_rows(rows);
     parts[index][0] = tile::pack<Fused>(exact);
     parts[index][1] = tile::pack<Fused>(tile::elementwise(
         [](float a, float b) { return a - b; }, exact, tile::unpack<Fused>(parts[index][0])));
@@ -147,8 +141,8 @@ __device__ __forceinline__ void make_inverse(const HeadTiles& keys, const HeadGa
   Strip<Block> products;
   start_products(products, keys, keys);
   const RowDecays decays(gates, warp);
-  const float2 beta = load_rows(gates.beta, warp);
-  const float2 to_block_end = load_rows(gates.to_block_end, warp);
+  const float2 beta = tile::load_rows(gates.beta + warp * kBlockSize);
+  const float2 to_block_end = tile::load_rows(gates.to_block_end + warp * kBlockSize);
   tile::WarpgroupEngine::wait<0>(products);
   const Block own = diagonal_of(products, warp);
   const float2 unit = key_scales(own);

@@ -78,21 +78,16 @@ class HeadGateReader {
   Bits beta_[2] = {};
 };
 
-/// A lane's two rows, as factors of a block.
-__device__ __forceinline__ Block by_rows(float2 rows) {
-  return {{{rows.x, rows.x}, {rows.y, rows.y}, {rows.x, rows.x}, {rows.y, rows.y}}};
-}
-
 /// The decays to a lane's two tokens. Those from an earlier block are split at its end, which saves
 /// most of the exponentials.
 class RowDecays {
  public:
   __device__ __forceinline__ RowDecays(const HeadGates& gates, int warp) {
     const float* own = gates.log2_decay + warp * kBlockSize;
-    const float2 to = {own[tile::pair_row(0)], own[tile::pair_row(1)]};
+    const float2 to = tile::load_rows(own);
     from_start_ = {ptx::exp2(to.x), ptx::exp2(to.y)};
     within_ = tile::elementwise([](float end, float start) { return ptx::exp2(end - start); },
-                                by_rows(to), tile::column_factors(own));
+                                tile::by_rows(to), tile::column_factors(own));
 #pragma unroll
     for (int column = 0; column < kBlocks - 1; ++column) {
       const float from = gates.log2_decay[(column + 1) * kBlockSize - 1];
@@ -105,8 +100,8 @@ class RowDecays {
   /// From the end of block `column`, or from each token of the warp's own, times `rows`. Above the
   /// diagonal they can overflow.
   __device__ __forceinline__ Block from(int column, float2 rows = {1, 1}) const {
-    if (column == kOnDiagonal) return within_ * by_rows(rows);
-    return by_rows({from_block_[column].x * rows.x, from_block_[column].y * rows.y});
+    if (column == kOnDiagonal) return within_ * tile::by_rows(rows);
+    return tile::by_rows({from_block_[column].x * rows.x, from_block_[column].y * rows.y});
   }
 
   /// Decays a block of the warp's products, and zeroes what lies above the diagonal.

@@ -71,7 +71,7 @@ __device__ __forceinline__ void prepare_head_decay(const Plan& plan, const Chunk
           const float after = ptx::exp2(gates.log2_decay[kChunk - 1] -
                                         gates.log2_decay[(column + 1) * kBlockSize - 1]);
           return tile::column_factors(gates.to_block_end + column * kBlockSize) *
-                 by_rows({after, after});
+                 tile::by_rows({after, after});
         },
         factors[member]);
   }

@@ -82,11 +82,19 @@ __device__ __forceinline__ Strip<Fragment> pack(const Strip<Block>& x) {
   return {{pack<T>(x.blocks[0]), pack<T>(x.blocks[1]), pack<T>(x.blocks[2]), pack<T>(x.blocks[3])}};
 }
 
+/// Of 16 floats, those of the lane's two rows.
+__device__ __forceinline__ float2 load_rows(const float* values) {
+  return {values[pair_row(0)], values[pair_row(1)]};
+}
+
+/// A lane's two rows, as factors of a block.
+__device__ __forceinline__ Block by_rows(float2 rows) {
+  return {{{rows.x, rows.x}, {rows.y, rows.y}, {rows.x, rows.x}, {rows.y, rows.y}}};
+}
+
 /// The factors that a lane needs to scale a block's rows, or its columns, by 16 floats.
 __device__ __forceinline__ Block row_factors(const float* factors) {
-  const float top = factors[pair_row(0)];
-  const float bottom = factors[pair_row(1)];
-  return {{{top, top}, {bottom, bottom}, {top, top}, {bottom, bottom}}};
+  return by_rows(load_rows(factors));
 }
 
 __device__ __forceinline__ Block column_factors(const float* factors) {
