@@ -72,7 +72,7 @@ Access choose_norm(const NormCall& call, KernelLog& log) {
 
 const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs) {
   constexpr std::int64_t kMaxSide = 1 << 30;
-  if (input.size(0) > kMaxSkinnyTokens) return "there are over 8 tokens";
+  if (input.size(0) > kMaxSkinnyTokens) return "there are over 16 tokens";
   if (input.dtype() == DType::kF32) return "fp32 activations are too precise for tensor cores";
   if (input.size(1) > kMaxSide || outputs > kMaxSide) return "the matrix is too large";
   const Rows rows{.data = input.data(),

@@ -35,7 +35,7 @@ enum class Access : std::uint8_t {
 Access choose_conv(const ConvCall& call, KernelLog& log);
 Access choose_norm(const NormCall& call, KernelLog& log);
 
-constexpr int kMaxSkinnyTokens = 8;
+constexpr int kMaxSkinnyTokens = 16;
 
 /// Why cuBLASLt has to project `input`, or null if the kernel for few tokens can.
 const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs);

@@ -21,7 +21,8 @@ constexpr int kRowLanes = 4;                               // that read neighbou
 constexpr int kLinePieces = 8;                             // in a cache line
 constexpr int kSteps = 8;                                  // whose weights are in flight at once
 constexpr int kRoundPieces = kWarps * kRowLanes * kSteps;  // of each row
-static_assert(kMaxSkinnyTokens == kWarpLanes / kRowLanes, "the tokens are one operand's columns");
+constexpr int kOctet = kWarpLanes / kRowLanes;  // the tokens that are one operand's columns
+static_assert(kMaxSkinnyTokens == 2 * kOctet);
 
 struct Params {
   const uint4* weights;
@@ -67,25 +68,30 @@ struct Round {
   }
 };
 
-template <class T>
+template <class T, int kOctets>
 __global__ void __launch_bounds__(kThreads, 2)
     skinny_linear(const __grid_constant__ Params params) {
-  __shared__ float2 shares[kWarps][kBlockOutputs][kRowLanes];  // of two tokens each
+  __shared__ float2 shares[kWarps][kBlockOutputs][kOctets * kRowLanes];  // of two tokens each
   Round round;
   round.load(params, 0);
   wait_for_earlier_kernels();
 
   const uint4* input = params.input + lane_row() * params.input_stride;
-  float2 sums[2] = {};
+  float2 sums[kOctets][2] = {};
 #pragma unroll 1
   for (int first = 0;;) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int piece = piece_at(first, step);
-      const uint4 x = lane_row() < params.tokens && piece < params.pieces ? input[piece] : uint4{};
       const auto& [top, bottom] = round.pieces[step];
-      ptx::mma_m16n8k16<T>(sums[0], sums[1], {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
-      ptx::mma_m16n8k16<T>(sums[0], sums[1], {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const bool present = octet * kOctet + lane_row() < params.tokens && piece < params.pieces;
+        const uint4 x = present ? input[octet * kOctet * params.input_stride + piece] : uint4{};
+        auto& [upper, lower] = sums[octet];
+        ptx::mma_m16n8k16<T>(upper, lower, {top.x, bottom.x, top.y, bottom.y}, x.x, x.y);
+        ptx::mma_m16n8k16<T>(upper, lower, {top.z, bottom.z, top.w, bottom.w}, x.z, x.w);
+      }
     }
     first += kRoundPieces;
     if (first >= params.pieces) break;
@@ -94,7 +100,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    shares[threadIdx.x / kWarpLanes][8 * half + lane_row()][threadIdx.x % kRowLanes] = sums[half];
+    float2* own = shares[threadIdx.x / kWarpLanes][8 * half + lane_row()] + threadIdx.x % kRowLanes;
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) own[octet * kRowLanes] = sums[octet][half];
   }
   __syncthreads();
   const int row = static_cast<int>(threadIdx.x % kBlockOutputs);
@@ -112,14 +120,21 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (2 * pair + 1 < params.tokens) to[params.output_stride] = static_cast<T>(total.y);
 }
 
-auto select_kernel(DType dtype) {
-  return dtype == DType::kF16 ? skinny_linear<__half> : skinny_linear<__nv_bfloat16>;
+template <class T>
+auto kernel_for(int tokens) {
+  return tokens <= kOctet ? skinny_linear<T, 1> : skinny_linear<T, 2>;
+}
+
+auto select_kernel(DType dtype, int tokens) {
+  return dtype == DType::kF16 ? kernel_for<__half>(tokens) : kernel_for<__nv_bfloat16>(tokens);
 }
 
 }  // namespace
 
 void load_skinny_linear() {
-  for (const DType dtype : {DType::kBF16, DType::kF16}) load(select_kernel(dtype));
+  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+    for (const int tokens : {kOctet, kMaxSkinnyTokens}) load(select_kernel(dtype, tokens));
+  }
 }
 
 void run_skinny_linear(const Step& step, const Gpu& gpu, const Tensor& input, const Tensor& weights,
@@ -133,7 +148,7 @@ void run_skinny_linear(const Step& step, const Gpu& gpu, const Tensor& input, co
                       .tokens = static_cast<int>(input.size(0)),
                       .pieces = static_cast<int>(weights.size(1) / kPieceInputs),
                       .outputs = static_cast<int>(weights.size(0))};
-  launch(step, gpu, select_kernel(input.dtype()),
+  launch(step, gpu, select_kernel(input.dtype(), params.tokens),
          {ceil_div(params.outputs, kBlockOutputs), kThreads}, params);
 }
 

@@ -20,7 +20,8 @@ struct LinearCase {
   std::vector<int> tokens = {1, 5};
   int inputs = 192;
   std::vector<Block> blocks = {{96, DType::kBF16}};
-  int gap = 0;  // elements between rows; an odd one also misaligns the tensors
+  int gap = 0;       // elements between rows; an odd one also misaligns the tensors
+  int unwanted = 0;  // outputs at the end
 };
 
 // Packs seeded blocks that lie at odd addresses with gaps between rows, as a checkpoint's may, and
@@ -58,8 +59,8 @@ void expect_linear_matches(Context& context, const LinearCase& c) {
   Random random(4);
   std::vector<double> weights;
   const std::unique_ptr<PackedMatrix> packed = pack_random(context, c, random, weights);
-  const std::int64_t outputs = std::ssize(weights) / c.inputs;
-  ASSERT_EQ(packed->outputs(), outputs);
+  const std::int64_t outputs = std::ssize(weights) / c.inputs - c.unwanted;
+  ASSERT_EQ(packed->outputs(), outputs + c.unwanted);
   ASSERT_EQ(packed->inputs(), c.inputs);
   Staging staging(context);
   for (const int tokens : c.tokens) {
@@ -85,7 +86,7 @@ void expect_linear_matches(Context& context, const LinearCase& c) {
     if (context.device().kind == DeviceKind::kCuda && tokens > 0 &&
         !ran_kernel(context, "ordered_linear")) {
       const bool skinny =
-          tokens <= 8 && size_of(c.dtype) == 2 && c.inputs % 8 == 0 && c.gap % 8 == 0;
+          tokens <= 16 && size_of(c.dtype) == 2 && c.inputs % 8 == 0 && c.gap % 8 == 0;
       EXPECT_EQ(ran_kernel(context, "skinny_linear"), skinny) << describe_kernels(context);
     }
   }
@@ -95,8 +96,8 @@ using Linear = TargetTest;
 
 TEST_P(Linear, TokenCounts) {
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-    expect_linear_matches(context(),
-                          {.dtype = dtype, .tokens = {0, 1, 2, 3, 4, 7, 8, 9, 17, 32, 65, 300}});
+    expect_linear_matches(
+        context(), {.dtype = dtype, .tokens = {0, 1, 2, 3, 4, 7, 8, 9, 12, 16, 17, 32, 65, 300}});
   }
 }
 
@@ -104,7 +105,7 @@ TEST_P(Linear, Sizes) {
   for (const auto& [inputs, outputs] :
        {std::pair{1, 1}, {7, 33}, {129, 5}, {128, 1000}, {2304, 136}, {8, 17}, {4104, 21}}) {
     for (const DType dtype : {DType::kBF16, DType::kF32}) {
-      expect_linear_matches(context(), {dtype, {1, 3, 19}, inputs, {{outputs, DType::kBF16}}});
+      expect_linear_matches(context(), {dtype, {1, 3, 13, 19}, inputs, {{outputs, DType::kBF16}}});
     }
   }
 }
@@ -122,8 +123,14 @@ TEST_P(Linear, StacksBlocksOfMixedTypes) {
 TEST_P(Linear, RowStrides) {
   for (const int gap : {8, 3}) {
     for (const DType dtype : {DType::kBF16, DType::kF32}) {
-      expect_linear_matches(context(), {.dtype = dtype, .tokens = {1, 4, 21}, .gap = gap});
+      expect_linear_matches(context(), {.dtype = dtype, .tokens = {1, 4, 11, 21}, .gap = gap});
     }
+  }
+}
+
+TEST_P(Linear, OnlyTheFirstOutputs) {
+  for (const int unwanted : {3, 32, 88}) {
+    expect_linear_matches(context(), {.tokens = {1, 11, 70}, .gap = 8, .unwanted = unwanted});
   }
 }
 
@@ -138,6 +145,7 @@ TEST_P(Linear, InTheInvariantMode) {
     expect_linear_matches(gpu, {dtype, {1, 70, 600, 2200}, 72, {{1304, dtype}}});
     expect_linear_matches(gpu, {dtype, {1, 65}, 1000, {{72, dtype}}, /*gap=*/3});
     expect_linear_matches(gpu, {dtype, {3}, 129, {{5, dtype}}});
+    expect_linear_matches(gpu, {.dtype = dtype, .tokens = {70}, .gap = 8, .unwanted = 32});
   }
 }
 

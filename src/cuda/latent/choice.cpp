@@ -111,7 +111,7 @@ DenseKernel choose_dense(const Gpu& gpu, const DenseAttentionCall& call, KernelL
 
 const char* skinny_heads_decline(const Tensor& input, const Tensor& output) {
   constexpr int kTileOutputs = 16;
-  if (input.size(0) > kMaxSkinnyTokens) return "there are over 8 tokens";
+  if (input.size(0) > kMaxSkinnyHeadTokens) return "there are over 8 tokens";
   if (input.dtype() == DType::kF32) return "fp32 activations are too precise for tensor cores";
   if (input.size(2) > kMaxSkinnyHeadInputs) return "a head has over 1024 inputs";
   if (output.size(2) % kTileOutputs != 0) return "a head's outputs are no multiple of 16";

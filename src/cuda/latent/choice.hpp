@@ -37,6 +37,7 @@ enum class DenseKernel : std::uint8_t { kHopper, kPortable, kGeneral };
 
 DenseKernel choose_dense(const Gpu& gpu, const DenseAttentionCall& call, KernelLog& log);
 
+constexpr int kMaxSkinnyHeadTokens = 8;
 constexpr int kMaxSkinnyHeadInputs = 1024;
 
 /// Why cuBLASLt has to project these [tokens, heads, dim], or null if the kernel for few can.

@@ -18,7 +18,8 @@ constexpr int kTileOutputs = 16;
 constexpr int kRowLanes = 4;  // that read neighbouring pieces of a row
 constexpr int kSteps = 4;
 constexpr int kWarpPieces = kSteps * kRowLanes;
-static_assert(kMaxSkinnyTokens == kWarpLanes / kRowLanes, "the tokens are one operand's columns");
+static_assert(kMaxSkinnyHeadTokens == kWarpLanes / kRowLanes,
+              "the tokens are one operand's columns");
 static_assert(kWarps * kWarpPieces * tile::kPieceSize == kMaxSkinnyHeadInputs);
 
 struct Params {
@@ -32,7 +33,7 @@ struct Params {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4) skinny_heads(const __grid_constant__ Params params) {
   // The padding spreads a warp's writes over all banks.
-  __shared__ __align__(16) float shares[kWarps][kMaxSkinnyTokens][kTileOutputs + kQuad];
+  __shared__ __align__(16) float shares[kWarps][kMaxSkinnyHeadTokens][kTileOutputs + kQuad];
   const int warp = static_cast<int>(threadIdx.x / kWarpLanes);
   const int row = tile::lane_id() / kRowLanes;
   const int block_tiles = kWarps >> params.split;
