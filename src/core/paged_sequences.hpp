@@ -49,8 +49,20 @@ struct PagedSequences {
     return sequence;
   }
 
+  /// Right if the sequences are equally long and fill the rows, as in a decode step. It reads no
+  /// memory. There must be a sequence.
+  ATTNKIT_HOST_DEVICE int likely_owner_of(int row) const {
+    const int index = row / (live_rows > count ? live_rows / count : 1);
+    return index < count ? index : count - 1;
+  }
+
   /// The index of the sequence that owns `row`, or -1.
   ATTNKIT_HOST_DEVICE int owner_of(int row) const {
+    if (count == 0) return -1;
+    const int likely = likely_owner_of(row);
+    const int begin = boundary(likely);
+    const int end = boundary(likely + 1);
+    if (begin <= row && row < end) return likely;
     if (row < boundary(0) || row >= boundary(count)) return -1;
     int low = 0;
     int high = count;

@@ -63,15 +63,21 @@ TEST(SparseChoice, TheGeneralKernelComesWithAReason) {
 }
 
 TEST(SparseChoice, ListsAreCutOnlyToFillTheGpu) {
-  EXPECT_EQ(route(kH100, decode(1, 128)).pieces, kMaxPieces);
-  EXPECT_EQ(route(kH100, decode(128, 64)).pieces, 1);
-  EXPECT_EQ(route(kH100, decode(4096, 128)).pieces, 1);
+  EXPECT_EQ(route(kH100, decode(1, 128)).cuts.pieces, kMaxPieces);
+  EXPECT_EQ(route(kH100, decode(128, 64)).cuts.pieces, 1);
+  EXPECT_EQ(route(kH100, decode(4092, 128)).cuts.pieces, 1);
   SparseAttentionCall short_context = decode(1, 128);
   short_context.sequences.max_context = kListTile;
-  EXPECT_EQ(route(kH100, short_context).pieces, 1);
+  EXPECT_EQ(route(kH100, short_context).cuts.pieces, 1);
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
-  EXPECT_EQ(route(invariant, decode(1, 128)).pieces, 1);
+  EXPECT_EQ(route(invariant, decode(1, 128)).cuts.pieces, 1);
+}
+
+TEST(SparseChoice, OnlyTheLastWaveIsCut) {
+  const Cuts cuts = route(kH100, decode(4096, 64)).cuts;
+  EXPECT_EQ(cuts.whole_rows, 31 * kH100.multiprocessors);
+  EXPECT_EQ(cuts.pieces, kMaxPieces);
 }
 
 TEST(SparseChoice, ThePiecesFitTheWorkspace) {
@@ -79,9 +85,10 @@ TEST(SparseChoice, ThePiecesFitTheWorkspace) {
     for (const int heads : {1, 16, 20, 64, 128}) {
       for (int rows = 1; rows < 600; ++rows) {
         const SparseAttentionCall call = decode(rows, heads);
-        const std::int64_t pieces = route(gpu, call).pieces;
+        const auto [whole_rows, pieces] = route(gpu, call).cuts;
         ASSERT_LE(pieces, kMaxPieces);
-        ASSERT_LE(pieces == 1 ? 0 : pieces * rows * heads, max_partial_heads(gpu, call));
+        ASSERT_EQ(pieces == 1, whole_rows == rows);
+        ASSERT_LE(pieces * (rows - whole_rows) * heads, max_partial_heads(gpu, call));
       }
     }
   }

@@ -294,6 +294,8 @@ std::vector<AttentionCase> cases_of(DType cache) {
       {"ManyDecodes", gpu(decode_batch(150, 200)), 130, 16},
       {"ManyRowsHeads32", gpu({{{300, 400}, {40, 0}}}), 200, 32, cache, Lists::kHoles},
       {"ManyRowsHeads128", gpu({{{150, 400}, {9, 0}}}), 192, 128},
+      {"LastWaveHeads16", gpu({{{280, 1500}}}), 1024, 16, cache, Lists::kHoles},
+      {"LastWaveHeads128", gpu({{{80, 1500}}}), 1024, 128, cache, Lists::kHoles},
       {"ReleasedPrefill", gpu({{{140, 4000}}}, true), 2048, 64},
       {"ReleasedDrafts", gpu(decode_batch(5, 2500, 2)), 2048, 128},
   };

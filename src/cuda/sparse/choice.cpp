@@ -50,24 +50,27 @@ int max_pieces(const SparseAttentionCall& call) {
   return std::clamp(ceil_div(call.indices.k, kListTile), 1, kMaxPieces);
 }
 
-// The count with which the busiest of the resident blocks finishes first.
-int choose_pieces(const Gpu& gpu, const SparseAttentionCall& call, int group_heads, int resident) {
-  if (gpu.batch_invariant) return 1;
-  const std::int64_t rows = call.sequences.rows;
-  const std::int64_t whole = rows * ceil_div(call.heads, group_heads);
+// Cuts the lists of the last wave so that the busiest of the resident blocks finishes first.
+Cuts choose_cuts(const Gpu& gpu, const SparseAttentionCall& call, int group_heads, int resident) {
+  const int rows = call.sequences.rows;
+  const int groups = ceil_div(call.heads, group_heads);
+  const int whole_rows = rows * groups / resident * resident / groups;
+  const std::int64_t last_rows = rows - whole_rows;
+  if (gpu.batch_invariant || last_rows == 0) return {rows};
   const int keys =
       call.by_slot ? call.indices.k : std::min(call.indices.k, call.sequences.max_context);
   const int tiles = ceil_div(keys, kListTile);
   const auto time = [&](int pieces) {
-    return ceil_div<std::int64_t>(whole * pieces, resident) *
+    return ceil_div<std::int64_t>(last_rows * groups * pieces, resident) *
            (ceil_div(tiles, pieces) + (pieces == 1 ? 1 : kPieceCost));
   };
-  const std::int64_t most = max_partial_heads(gpu, call) / (rows * call.heads);
+  const std::int64_t most = std::min<std::int64_t>(
+      max_partial_heads(gpu, call) / (last_rows * call.heads), max_pieces(call));
   int best = 1;
   for (int pieces = 2; pieces <= most; ++pieces) {
     if (time(pieces) < time(best)) best = pieces;
   }
-  return best;
+  return {best == 1 ? rows : whole_rows, best};
 }
 
 }  // namespace
@@ -82,12 +85,12 @@ std::int64_t max_partial_heads(const Gpu& gpu, const SparseAttentionCall& call) 
 Route choose_route(const Gpu& gpu, const SparseAttentionCall& call, KernelLog& log) {
   const char* refusal = tensor_cores_decline(call);
   if (accepts(log, "cuda.sparse_wide", refusal != nullptr ? refusal : wide_declines(gpu, call))) {
-    return {Kernel::kWide, kWideHeads, choose_pieces(gpu, call, kWideHeads, gpu.multiprocessors)};
+    return {Kernel::kWide, kWideHeads, choose_cuts(gpu, call, kWideHeads, gpu.multiprocessors)};
   }
   if (accepts(log, "cuda.sparse_narrow", refusal)) {
     const int heads = call.heads <= kNarrowHeads ? kNarrowHeads : 2 * kNarrowHeads;
     return {Kernel::kNarrow, heads,
-            choose_pieces(gpu, call, heads, kNarrowBlocksPerSm * gpu.multiprocessors)};
+            choose_cuts(gpu, call, heads, kNarrowBlocksPerSm * gpu.multiprocessors)};
   }
   log.ran("cuda.sparse_general");
   return {};

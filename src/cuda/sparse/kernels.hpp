@@ -22,7 +22,7 @@ void launch_narrow(const Step& step, const Gpu& gpu, const Plan& plan);
 void load_wide();
 void launch_wide(const Step& step, const Gpu& gpu, const Plan& plan);
 
-/// Follows either of them, if the plan has several pieces.
+/// Follows either of them, for the rows whose lists are cut, if any.
 void load_join();
 void launch_join(const Step& step, const Gpu& gpu, const Plan& plan);
 

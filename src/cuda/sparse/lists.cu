@@ -35,6 +35,22 @@ __device__ __forceinline__ void locate_all(const SparseAttentionCall& call,
   }
 }
 
+// The loads that follow the wait depend on one another, so they should find their lines in L2.
+__device__ __forceinline__ void prefetch_for(const SparseAttentionCall& call, int row) {
+  constexpr int kLineEntries = 32;
+  const int entry = static_cast<int>(threadIdx.x) * kLineEntries;
+  if (entry < call.indices.k) ptx::prefetch_l2(call.indices.row(row) + entry);
+  const PagedSequences& sequences = call.sequences;
+  if (call.by_slot || sequences.count == 0) return;
+  const int sequence = sequences.likely_owner_of(row);
+  if (entry < min(call.pages.columns, ceil_div(sequences.max_context, call.pages.page_size))) {
+    ptx::prefetch_l2(call.pages.table + sequence * call.pages.row_stride + entry);
+  }
+  if (threadIdx.x != 0) return;
+  ptx::prefetch_l2(sequences.offsets + sequence);
+  ptx::prefetch_l2(sequences.context_lengths + sequence);
+}
+
 __global__ void __launch_bounds__(kThreads) list_keys(const __grid_constant__ Plan plan) {
   __shared__ int warp_counts[kWarps];
   const SparseAttentionCall& call = plan.call;
@@ -43,9 +59,7 @@ __global__ void __launch_bounds__(kThreads) list_keys(const __grid_constant__ Pl
   const int warp = thread / kWarpLanes;
   const int lane = thread % kWarpLanes;
   std::uint32_t* list = plan.offsets + std::int64_t{row} * plan.list_stride;
-  if (thread * kLaneEntries < call.indices.k) {
-    ptx::prefetch_l2(call.indices.row(row) + thread * kLaneEntries);
-  }
+  prefetch_for(call, row);
   wait_for_earlier_kernels();
 
   int count = 0;

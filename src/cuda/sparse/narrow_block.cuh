@@ -297,9 +297,8 @@ class NarrowBlock {
   }
 
   template <class Element>
-  __device__ __forceinline__ void store(int group, int half) const {
-    Element* to = row_of<Element>(plan_.output, plan_.output_row(work_), head(group, half)) +
-                  warp() * kOwnValues;
+  __device__ __forceinline__ void store(const Rows& rows, int row, int group, int half) const {
+    Element* to = row_of<Element>(rows, row, head(group, half)) + warp() * kOwnValues;
 #pragma unroll
     for (int index = 0; index < 2 * kOwnSteps; ++index) {
       const auto sums = [&](int at) {
@@ -337,7 +336,8 @@ class NarrowBlock {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (head(group, half) >= plan_.call.heads) continue;
-        plan_.pieces == 1 ? store<T>(group, half) : store<float>(group, half);
+        plan_.is_whole(work_) ? store<T>(plan_.call.output, work_.row, group, half)
+                              : store<float>(plan_.partials, plan_.partial_row(work_), group, half);
       }
     }
   }

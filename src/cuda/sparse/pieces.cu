@@ -14,21 +14,21 @@ static_assert(kMaxPieces <= kWarpLanes, "a lane weighs a piece");
 template <int kBatch>
 __global__ void __launch_bounds__(kThreads) join_pieces(const __grid_constant__ Plan plan) {
   const SparseAttentionCall& call = plan.call;
-  const int row = static_cast<int>(blockIdx.x / call.heads);
+  const int row = plan.whole_rows + static_cast<int>(blockIdx.x / call.heads);
   const int head = static_cast<int>(blockIdx.x % call.heads);
   const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
   const auto of_piece = [&](const Rows& rows, int piece) {
-    return row_of<float>(rows, plan.output_row({.row = row, .piece = piece}), head);
+    return row_of<float>(rows, plan.partial_row({.row = row, .piece = piece}), head);
   };
   wait_for_earlier_kernels();
   float4 values[kBatch];
 #pragma unroll
   for (int piece = 0; piece < kBatch; ++piece) {
     values[piece] = piece < plan.pieces
-                        ? reinterpret_cast<float4*>(of_piece(plan.output, piece))[threadIdx.x]
+                        ? reinterpret_cast<float4*>(of_piece(plan.partials, piece))[threadIdx.x]
                         : float4{};
   }
-  const float log_sum = lane < plan.pieces ? *of_piece(plan.log_sum_exp, lane) : -INFINITY;
+  const float log_sum = lane < plan.pieces ? *of_piece(plan.partial_log_sums, lane) : -INFINITY;
   const float top = max_lanes(log_sum, kWarpLanes);
   const float share = log_sum == -INFINITY ? 0 : expf(log_sum - top);
   const float total = sum_lanes(share, kWarpLanes);
@@ -60,7 +60,7 @@ void load_join() {
 
 void launch_join(const Step& step, const Gpu& gpu, const Plan& plan) {
   launch(step, gpu, plan.pieces <= kFewPieces ? join_pieces<kFewPieces> : join_pieces<kMaxPieces>,
-         {std::int64_t{plan.call.sequences.rows} * plan.call.heads, kThreads}, plan);
+         {std::int64_t{plan.cut_rows()} * plan.call.heads, kThreads}, plan);
 }
 
 }  // namespace attnkit::cuda::sparse

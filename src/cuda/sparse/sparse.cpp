@@ -31,27 +31,22 @@ Workspace take_workspace(Arena& arena, const Gpu& gpu, const SparseAttentionCall
 
 Plan make_plan(const SparseAttentionCall& call, const sparse::Route& route,
                const Workspace& workspace) {
-  const int rows = call.sequences.rows;
-  Plan plan{.call = call,
-            .offsets = workspace.offsets,
-            .counts = workspace.counts,
-            .list_stride = list_stride(call),
-            .group_heads = route.group_heads,
-            .groups = ceil_div(call.heads, route.group_heads),
-            .pieces = route.pieces,
-            .output = call.output,
-            .log_sum_exp = call.log_sum_exp,
-            .has_log_sum_exp = call.has_log_sum_exp,
-            .logit_scale = call.scale * call.cache.scale * std::numbers::log2e_v<float>};
-  plan.work_count = rows * plan.groups * plan.pieces;
+  Plan plan{
+      .call = call,
+      .offsets = workspace.offsets,
+      .counts = workspace.counts,
+      .list_stride = list_stride(call),
+      .group_heads = route.group_heads,
+      .groups = ceil_div(call.heads, route.group_heads),
+      .whole_rows = route.cuts.whole_rows,
+      .pieces = route.cuts.pieces,
+      .partials = Rows::contiguous(workspace.partials, DType::kF32, call.heads, kLatent),
+      .partial_log_sums = Rows::contiguous(workspace.partial_log_sums, DType::kF32, call.heads, 1),
+      .logit_scale = call.scale * call.cache.scale * std::numbers::log2e_v<float>};
+  plan.work_count = (plan.whole_rows + plan.cut_rows() * plan.pieces) * plan.groups;
   plan.row_bytes = call.cache.dtype == DType::kU8
                        ? BlockScaledRow::kBytes
                        : (kLatent + sparse::kRotary) * static_cast<int>(size_of(call.cache.dtype));
-  if (plan.pieces > 1) {
-    plan.output = Rows::contiguous(workspace.partials, DType::kF32, call.heads, kLatent);
-    plan.log_sum_exp = Rows::contiguous(workspace.partial_log_sums, DType::kF32, call.heads, 1);
-    plan.has_log_sum_exp = true;
-  }
   return plan;
 }
 
@@ -79,7 +74,7 @@ void run_sparse_attention(Step& step, const Gpu& gpu, const SparseAttentionCall&
   sparse::launch_lists(step, gpu, plan);
   route.kernel == sparse::Kernel::kWide ? sparse::launch_wide(step, gpu, plan)
                                         : sparse::launch_narrow(step, gpu, plan);
-  if (plan.pieces > 1) sparse::launch_join(step, gpu, plan);
+  sparse::launch_join(step, gpu, plan);
 }
 
 }  // namespace attnkit::cuda

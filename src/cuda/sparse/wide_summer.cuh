@@ -94,7 +94,7 @@ class Summer {
 #pragma unroll
     for (tile::Block& block : sums_) block = block * inverse_sums;
     pin_sums();
-    plan_.pieces == 1 ? store_result(work) : store_partial(work);
+    plan_.is_whole(work) ? store_result(work) : store_partial(work);
   }
 
   // The scorer has taken the next queries, so their stage is free to put whole rows together in.
@@ -111,8 +111,8 @@ class Summer {
     for (int i = 0; i < tile::kBlockSize; i += kWarpLanes / tile::kRowPieces) {
       const int member = warp() * tile::kBlockSize + i + tile::lane_id() / tile::kRowPieces;
       const int head = work.first_head + member;
-      if (head >= plan_.call.heads) continue;
-      auto* to = reinterpret_cast<uint4*>(row_of<T>(plan_.output, work.row, head));
+      if (head >= plan_.end_head(work)) continue;
+      auto* to = reinterpret_cast<uint4*>(row_of<T>(plan_.call.output, work.row, head));
 #pragma unroll
       for (int panel = 0; panel < kOwnPanels; ++panel) {
         to[(first_panel_ + panel) * tile::kRowPieces + lane] =
@@ -125,8 +125,8 @@ class Summer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = work.first_head + warp() * tile::kBlockSize + tile::pair_row(half);
-      if (head >= plan_.call.heads) continue;
-      float* to = row_of<float>(plan_.output, plan_.output_row(work), head) +
+      if (head >= plan_.end_head(work)) continue;
+      float* to = row_of<float>(plan_.partials, plan_.partial_row(work), head) +
                   first_panel_ * tile::kTileSize + tile::pair_column(0);
 #pragma unroll
       for (int piece = 0; piece < 2 * kOwnBlocks; ++piece) {
