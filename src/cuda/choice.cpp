@@ -75,6 +75,11 @@ const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs) {
   if (input.size(0) > kMaxSkinnyTokens) return "there are over 16 tokens";
   if (input.dtype() == DType::kF32) return "fp32 activations are too precise for tensor cores";
   if (input.size(1) > kMaxSide || outputs > kMaxSide) return "the matrix is too large";
+  // Every block reads all the tokens, which then weighs more than cuBLASLt's slower start.
+  constexpr std::int64_t kMaxWeightsForManyTokens = 1 << 24;
+  if (input.size(0) > kMaxSkinnyTokens / 2 && input.size(1) * outputs > kMaxWeightsForManyTokens) {
+    return "the matrix is too large for over 8 tokens";
+  }
   const Rows rows{.data = input.data(),
                   .token_stride = input.size(0) > 1 ? input.stride(0) : 0,
                   .dtype = input.dtype()};

@@ -42,8 +42,12 @@ std::string reason_for_general(const SparseAttentionCall& call) {
 }
 
 TEST(SparseChoice, FewHeadsAndOlderGpusTakeTheNarrowKernel) {
-  EXPECT_EQ(route(kH100, decode(128, 16)).kernel, Kernel::kNarrow);
-  EXPECT_EQ(route(kH100, decode(128, 17)).kernel, Kernel::kWide);
+  EXPECT_EQ(route(kH100, decode(4, 16)).kernel, Kernel::kNarrow);
+  EXPECT_EQ(route(kH100, decode(4, 17)).kernel, Kernel::kWide);
+  EXPECT_EQ(route(kH100, decode(128, 16)).kernel, Kernel::kWide);
+  Gpu invariant = kH100;
+  invariant.batch_invariant = true;
+  EXPECT_EQ(route(invariant, decode(128, 16)).kernel, Kernel::kNarrow);
   EXPECT_EQ(route(kA100, decode(128, 128)).kernel, Kernel::kNarrow);
   EXPECT_EQ(route(kA100, decode(128, 8)).group_heads, 16);
   EXPECT_EQ(route(kA100, decode(128, 128)).group_heads, 32);

@@ -89,12 +89,13 @@ int prepare_parts(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
 }
 
 // Every head needs one from the start. Without a convolution, two thirds of the blocks prepare as
-// fast as those can follow, and more would only take their bandwidth. With one, only the sequences
-// beside the longest get more.
+// fast as those can follow, and more would only take their bandwidth. Only the sequences beside the
+// longest get more, with a convolution or without.
 int count_scanners(const Gpu& gpu, const DeltaRuleCall& call, bool mixer, const Load& load) {
   const int most = gpu.multiprocessors / 3;
-  const double extra = 0.6 * call.value_heads * (1 - load.longest_share);
-  return mixer ? std::min(call.value_heads + static_cast<int>(extra), most) : most;
+  const double others = 1 - load.longest_share;
+  if (!mixer) return most + static_cast<int>(0.15 * most * others);
+  return std::min(call.value_heads + static_cast<int>(0.6 * call.value_heads * others), most);
 }
 
 }  // namespace

@@ -55,6 +55,11 @@ __device__ void stage_group(const DeferredParams& params, const Sequence& sequen
   feed.load(sequence.begin + first, count);
   feed.resume(sequence, meanwhile);
   if (!kMixer) meanwhile();
+  // The block that takes this one's place has its tokens there, if the sequences are equally long.
+  // A mixer has no registers to spare for this.
+  const int later = params.wave * min(sequence.length, kMaxDrafts);
+  const int rows_left = params.feed.call.rule.sequences.rows - sequence.begin - sequence.length;
+  if (!kMixer && later > 0 && later <= rows_left) feed.prefetch_tokens(later, count);
 
   const Lineage lineage(params.feed.call.rule.sequences, sequence);
   if (const int t = first + static_cast<int>(threadIdx.x); t < first + count) {

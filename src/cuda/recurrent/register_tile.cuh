@@ -46,7 +46,7 @@ class RegisterTile : public TileLayout<kWholeHeadSquares, kKeysLast> {
     const auto pool = lines_now(slot);
 #pragma unroll
     for (int square = 0; square < kWholeHeadSquares; ++square) {
-      pool.template store<kWide>(squares_[square], square);
+      pool.template store<kWide, /*kEvictsFirst=*/true>(squares_[square], square);
     }
   }
 

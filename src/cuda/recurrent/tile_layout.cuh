@@ -155,13 +155,14 @@ class TileLayout {
       return reinterpret_cast<Line*>(row) + (kKeysLast ? keys / kSide : 0);
     }
 
-    template <bool kWide>
+    /// With kEvictsFirst, L2 gives up these lines before those that were prefetched.
+    template <bool kWide, bool kEvictsFirst = false>
     __device__ void store(const Square& s, int square) const {
 #pragma unroll
       for (int line = 0; line < kSide; ++line) {
         const float4 x = s.line(line);
         if constexpr (kWide) {
-          __stwb(at<float4>(square, line), x);
+          kEvictsFirst ? __stcs(at<float4>(square, line), x) : __stwb(at<float4>(square, line), x);
         } else {
           __stwb(at<uint2>(square, line),
                  {narrow_pair(x.x, x.y, dtype), narrow_pair(x.z, x.w, dtype)});

@@ -66,6 +66,15 @@ class TokenFeed {
     gate_or_beta_.load(rows, count);
   }
 
+  /// Starts to bring `count` tokens into L2, which begin that many `rows` after the loaded ones.
+  __device__ void prefetch_tokens(int rows, int count) const {
+    const int token = threadIdx.x % kWarpLanes;
+    if (token >= count) return;
+    ptx::prefetch_l2(q_or_k_.cursor.in_row(rows + token));
+    ptx::prefetch_l2(v_or_decay_.cursor.in_row(rows + token));
+    ptx::prefetch_l2(gate_or_beta_.cursor.in_row(rows + token));
+  }
+
   /// Moves on to the next of the loaded tokens.
   __device__ void next() {
     q_or_k_.next();

@@ -41,9 +41,20 @@ const char* tensor_cores_decline(const SparseAttentionCall& call) {
   return vectors_decline({call.q_latent, call.q_rotary, call.output}, kRotary);
 }
 
+// Of the longest list.
+int count_tiles(const SparseAttentionCall& call) {
+  const int k = call.indices.k;
+  return ceil_div(call.by_slot ? k : std::min(k, call.sequences.max_context), kListTile);
+}
+
+// With few heads most of its tiles are empty, but it gathers faster once it has started.
 const char* wide_declines(const Gpu& gpu, const SparseAttentionCall& call) {
   if (!gpu.hopper()) return "it needs Hopper";
-  return call.heads <= kNarrowHeads ? "16 heads would leave most of its tiles empty" : nullptr;
+  if (call.heads > kNarrowHeads) return nullptr;
+  if (gpu.batch_invariant) return "16 heads take the narrow kernel in any batch";
+  constexpr std::int64_t kLeastTiles = 256;
+  const bool is_short = std::int64_t{call.sequences.rows} * count_tiles(call) < kLeastTiles;
+  return is_short ? "the narrow kernel starts sooner" : nullptr;
 }
 
 int max_pieces(const SparseAttentionCall& call) {
@@ -57,9 +68,7 @@ Cuts choose_cuts(const Gpu& gpu, const SparseAttentionCall& call, int group_head
   const int whole_rows = rows * groups / resident * resident / groups;
   const std::int64_t last_rows = rows - whole_rows;
   if (gpu.batch_invariant || last_rows == 0) return {rows};
-  const int keys =
-      call.by_slot ? call.indices.k : std::min(call.indices.k, call.sequences.max_context);
-  const int tiles = ceil_div(keys, kListTile);
+  const int tiles = count_tiles(call);
   const auto time = [&](int pieces) {
     return ceil_div<std::int64_t>(last_rows * groups * pieces, resident) *
            (ceil_div(tiles, pieces) + (pieces == 1 ? 1 : kPieceCost));

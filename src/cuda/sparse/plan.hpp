@@ -66,9 +66,6 @@ struct Plan {
             static_cast<int>(cut % pieces)};
   }
 
-  ATTNKIT_HOST_DEVICE int end_head(const Work& work) const {
-    return work.first_head + group_heads < call.heads ? work.first_head + group_heads : call.heads;
-  }
   ATTNKIT_HOST_DEVICE bool is_whole(const Work& work) const { return work.row < whole_rows; }
   ATTNKIT_HOST_DEVICE int cut_rows() const { return call.sequences.rows - whole_rows; }
 

@@ -33,7 +33,7 @@ class RunningSoftmax {
   __device__ __forceinline__ float finish(const Plan& plan, const Work& work, int member,
                                           float total, bool stores) const {
     const int head = work.first_head + member;
-    float* to = stores && head < plan.end_head(work) ? plan.log_sum_exp(work, head) : nullptr;
+    float* to = stores && head < plan.call.heads ? plan.log_sum_exp(work, head) : nullptr;
     if (to != nullptr) *to = fmaf(shift_, plan.logit_scale, ptx::log2(total)) * kLn2;
     return total == 0 ? 0 : plan.call.cache.scale * ptx::reciprocal(total);
   }

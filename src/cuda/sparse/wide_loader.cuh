@@ -121,7 +121,7 @@ class Loader {
       if (kFp8 && call.q_latent.dtype == DType::kF8E4M3) format_ = Format::kPlainFp8;
 #pragma unroll 1
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int head = min(work.first_head + row(pass), plan_.end_head(work) - 1);
+        const int head = min(work.first_head + row(pass), call.heads - 1);
         if (format_ == Format::kWide) {
           // Many copies of the last head would queue up on its few lines.
           copy_wide_row(ring_.stages[stage], row(pass), row_of<T>(call.q_latent, work.row, head),

@@ -111,7 +111,7 @@ class Summer {
     for (int i = 0; i < tile::kBlockSize; i += kWarpLanes / tile::kRowPieces) {
       const int member = warp() * tile::kBlockSize + i + tile::lane_id() / tile::kRowPieces;
       const int head = work.first_head + member;
-      if (head >= plan_.end_head(work)) continue;
+      if (head >= plan_.call.heads) continue;
       auto* to = reinterpret_cast<uint4*>(row_of<T>(plan_.call.output, work.row, head));
 #pragma unroll
       for (int panel = 0; panel < kOwnPanels; ++panel) {
@@ -125,7 +125,7 @@ class Summer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = work.first_head + warp() * tile::kBlockSize + tile::pair_row(half);
-      if (head >= plan_.end_head(work)) continue;
+      if (head >= plan_.call.heads) continue;
       float* to = row_of<float>(plan_.partials, plan_.partial_row(work), head) +
                   first_panel_ * tile::kTileSize + tile::pair_column(0);
 #pragma unroll
