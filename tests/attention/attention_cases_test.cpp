@@ -129,6 +129,8 @@ void add_long_contexts(Cases& cases) {
   };
   add("long_decode", {{{1, 9000}, {1, 3}, {1, 2047}}});
   add("long_drafts", {{{4, 5000}, {2, 1023}}});
+  add("long_drafts_of_two_tiles", {{{12, 9000}}}, {.dim = 64});
+  add("long_drafts_padded", {.sequences = {{1, 9000}, {9, 4000}}, .spare_rows = 3});
   add("long_decode_f32", {{{1, 3000}}}, {.dtype = DType::kF32});
   add("long_decode_fp8", {{{1, 9000}, {1, 700}}}, {.cache_dtype = DType::kF8E4M3});
   add("long_decode_page_16", {{{1, 9000}}}, {.page_size = 16});

@@ -66,6 +66,29 @@ TEST_F(AttentionChoice, DecodeTakesEverySequenceIfAllAreSaidToBeShort) {
   EXPECT_THAT(verdicts(), ElementsAre("cuda_attention_decode"));
 }
 
+TEST(AttentionTeams, MergeOnlyFewRowsOfManyPieces) {
+  const auto teams = [](int sequences, int kv_heads, int context, const Gpu& gpu = kH100) {
+    Plan plan{.call = attention_call(sequences, 1),
+              .group = 8,
+              .decode_length = INT_MAX,
+              .decode_blocks = kDecodeBlocksPerSm * gpu.multiprocessors};
+    plan.call.kv_heads = kv_heads;
+    plan.call.sequences.max_context = context;
+    const Teams chosen = choose_teams(gpu, plan);
+    return std::pair(chosen.tiles, chosen.rows);
+  };
+  const std::pair none(0, 0);
+  EXPECT_EQ(teams(1, 1, 8192), std::pair(1, 8));
+  EXPECT_EQ(teams(1, 8, 131072), std::pair(8, 8));
+  EXPECT_EQ(teams(1, 8, 4100), none);
+  EXPECT_EQ(teams(1, 1, 1024), none);
+  EXPECT_EQ(teams(32, 8, 131072), none);
+  EXPECT_EQ(teams(0, 8, 131072), none);
+  Gpu invariant = kH100;
+  invariant.batch_invariant = true;
+  EXPECT_EQ(teams(1, 1, 8192, invariant), none);
+}
+
 TEST_F(AttentionChoice, ABatchThatMayBeMixedIsDividedByLength) {
   EXPECT_EQ(route(attention_call(2, 9)).decode_length, 8);
   EXPECT_THAT(verdicts(),

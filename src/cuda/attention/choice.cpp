@@ -5,7 +5,6 @@
 #include <initializer_list>
 #include <numeric>
 
-#include "cuda/attention/plan.hpp"
 #include "cuda/refusals.hpp"
 
 namespace attnkit::cuda::attention {
@@ -142,6 +141,30 @@ bool choose_masked_shares(const MaskedAttentionCall& call, KernelLog& log) {
   if (accepts(log, "cuda_masked_attention_mma", tensor_cores_decline(call))) return true;
   log.ran("cuda_masked_attention_general");
   return false;
+}
+
+// Times are counted in dependent loads, for equally long sequences.
+Teams choose_teams(const Gpu& gpu, const Plan& plan) {
+  constexpr int kTeamThreads = kMergeTeam * 32;
+  const PagedSequences& sequences = plan.call.sequences;
+  // Teams add in another order. Their few blocks would be slow to zero a prefill's padding.
+  if (gpu.batch_invariant || plan.decode_length != INT_MAX || sequences.count == 0 ||
+      plan.decode_blocks > kTeamThreads) {
+    return {};
+  }
+  const int rows = std::max(ceil_div(sequences.rows, sequences.count), 1) * plan.group;
+  const std::int64_t tiles =
+      std::int64_t{sequences.count} * plan.call.kv_heads * ceil_div(rows, kDecodeRows);
+  if (2 * tiles > gpu.multiprocessors) return {};
+  const int keys = std::max(std::min(sequences.max_context, plan.call.window), 1);
+  const std::int64_t key_tiles = ceil_div(keys, kPortableKeys);
+  const std::int64_t share = ceil_div<std::int64_t>(tiles * key_tiles, plan.decode_blocks);
+  const auto alone = static_cast<int>(ceil_div(key_tiles, share * kMergeBatch));
+  const int tile_rows = std::min(rows, kDecodeRows);
+  // A multiprocessor holds one block, and for each tile one of them only zeroes.
+  const int at_once = std::min(tile_rows, gpu.multiprocessors / static_cast<int>(tiles) - 1);
+  const int together = 1 + ceil_div(tile_rows, at_once) * (ceil_div(alone, kMergeTeam) + 1);
+  return together < alone ? Teams{static_cast<int>(tiles), at_once} : Teams{};
 }
 
 Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& log) {

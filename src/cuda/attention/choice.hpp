@@ -4,6 +4,7 @@
 #include "core/attention_calls.hpp"
 #include "core/static_calls.hpp"
 #include "core/step.hpp"
+#include "cuda/attention/plan.hpp"
 #include "cuda/choice.hpp"
 #include "cuda/gpu.hpp"
 
@@ -21,6 +22,14 @@ struct Route {
   int box_rows = 0;       // keys per TMA copy in the prefill; 0 if it gathers them with cp.async
 };
 
+/// How many cut row tiles, and rows of each, teams of warps merge at once. Without any tiles, a
+/// single warp merges each row.
+struct Teams {
+  int tiles = 0;
+  int rows = 0;
+};
+
+Teams choose_teams(const Gpu& gpu, const Plan& plan);
 Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& log);
 /// False if the general kernel has to take the call.
 bool choose_masked_shares(const MaskedAttentionCall& call, KernelLog& log);

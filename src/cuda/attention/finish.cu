@@ -2,6 +2,7 @@
 // rows of no sequence, and resetting the prefill's counter.
 #include <algorithm>
 
+#include "cuda/attention/choice.hpp"
 #include "cuda/attention/kernels.hpp"
 #include "cuda/attention/merge.cuh"
 #include "cuda/launch.hpp"
@@ -11,16 +12,19 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kMergeBatch = 12;
+constexpr int kTeamThreads = kMergeTeam * kWarpLanes;
+constexpr int kMaxDim = 128;
 
-__device__ __forceinline__ void zero_padding(const PagedAttentionCall& call) {
+__device__ __forceinline__ void reset_and_zero(const Plan& plan, int block_warps) {
+  const PagedAttentionCall& call = plan.call;
   const PagedSequences& sequences = call.sequences;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *plan.tickets = 0;
   // Padding comes in runs, so neighbouring rows go to different warps.
-  const int warps = static_cast<int>(gridDim.x) * kWarps;
+  const int warps = static_cast<int>(gridDim.x) * block_warps;
   const int lane = tile::lane_id();
   const int pieces = call.dim / tile::kPieceSize;
-  for (int first = static_cast<int>(blockIdx.x) * kWarps + tile::warp_id(); first < sequences.rows;
-       first += warps * kWarpLanes) {
+  for (int first = static_cast<int>(blockIdx.x) * block_warps + tile::warp_id();
+       first < sequences.rows; first += warps * kWarpLanes) {
     bool padding = false;
     if (const int row = first + lane * warps; row < sequences.rows) {
       const int owner = sequences.owner_of(row);
@@ -43,8 +47,7 @@ __global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ Plan 
   const int block = static_cast<int>(blockIdx.x);
   wait_for_earlier_kernels();
   if (blockIdx.y == 0) {
-    if (block == 0 && threadIdx.x == 0) *plan.tickets = 0;
-    zero_padding(plan.call);
+    reset_and_zero(plan, kWarps);
     return;
   }
   const int pieces = plan.merges[block].pieces;
@@ -59,11 +62,77 @@ __global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ Plan 
   }
 }
 
+// Lists the decode's blocks that began a cut row tile, in order, and returns their count.
+__device__ __forceinline__ int list_merges(const Plan& plan, int (&blocks)[kTeamThreads]) {
+  __shared__ int warp_counts[kMergeTeam];
+  const int block = static_cast<int>(threadIdx.x);
+  const int own_warp = tile::warp_id();
+  const bool began = block < plan.decode_blocks && plan.merges[block].pieces > 0;
+  const unsigned lanes = __ballot_sync(tile::kWholeWarp, began);
+  if (tile::lane_id() == 0) warp_counts[own_warp] = __popc(lanes);
+  __syncthreads();
+  int place = __popc(lanes & ((1U << tile::lane_id()) - 1));
+  int count = 0;
+#pragma unroll
+  for (int warp = 0; warp < kMergeTeam; ++warp) {
+    if (warp < own_warp) place += warp_counts[warp];
+    count += warp_counts[warp];
+  }
+  if (began) blocks[place] = block;
+  __syncthreads();
+  return count;
+}
+
+// The same for a few row tiles of very many pieces: a block's warps divide those of one row.
+__global__ void __launch_bounds__(kTeamThreads, 1)
+    finish_in_teams(const __grid_constant__ Plan plan) {
+  __shared__ int blocks[kTeamThreads];
+  __shared__ __align__(16) float shares[kMergeTeam][partial_floats(kMaxDim)];
+  wait_for_earlier_kernels();
+  if (blockIdx.y == 0) {
+    reset_and_zero(plan, kMergeTeam);
+    return;
+  }
+  const int dim = plan.call.dim;
+  const int warp = tile::warp_id();
+  const int merges = list_merges(plan, blocks);
+  for (int index = static_cast<int>(blockIdx.x); index < merges;
+       index += static_cast<int>(gridDim.x)) {
+    const int block = blocks[index];
+    const Merge merge = plan.merges[block];
+    const int share = ceil_div(merge.pieces, kMergeTeam);
+    const int first = warp * share;
+    for (int row = static_cast<int>(blockIdx.y - 1); row < plan.real_rows(merge.tile, kDecodeRows);
+         row += static_cast<int>(gridDim.y - 1)) {
+      if (first < merge.pieces) {
+        MergedRow::of<kMergeBatch>(min(share, merge.pieces - first), dim, [&](int piece) {
+          return plan.partial(block + first + piece, first + piece == 0, row);
+        }).store_partial(shares[warp], dim);
+      }
+      __syncthreads();
+      if (warp == 0) {
+        MergedRow::of<kMergeTeam / 2>(ceil_div(merge.pieces, share), dim, [&](int part) {
+          return shares[part];
+        }).store(plan.call, plan.query(merge.tile, row));
+      }
+      __syncthreads();
+    }
+  }
+}
+
 }  // namespace
 
-void load_finish() { load(finish); }
+void load_finish() {
+  load(finish);
+  load(finish_in_teams);
+}
 
 void launch_finish(const Step& step, const Gpu& gpu, const Plan& plan) {
+  if (const Teams teams = choose_teams(gpu, plan); teams.tiles > 0) {
+    launch(step, gpu, finish_in_teams,
+           {.blocks = teams.tiles, .threads = kTeamThreads, .blocks_y = 1 + teams.rows}, plan);
+    return;
+  }
   const int tokens = std::clamp(plan.call.sequences.max_length, 1, kDecodeRows);
   const int rows = plan.decode_length == 0 ? 0 : std::min(tokens * plan.group, kDecodeRows);
   const Grid grid{

@@ -21,6 +21,10 @@ constexpr int kDecodeSharedBytes = 73 * 1024;
 /// tiles, until the sequence has this many blocks.
 constexpr int kMinPieceTiles = 8;
 constexpr int kMaxSequenceBlocks = 384;
+/// A warp that merges loads this many pieces at a time.
+constexpr int kMergeBatch = 12;
+/// The warps that share a row of very many pieces.
+constexpr int kMergeTeam = 16;
 /// The depth of one tensor-core product, which forms the bias.
 constexpr int kMaxFusedProfiles = 16;
 
