@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMaxPartialWaves = 3;
 // Starting a piece, and storing and merging its result, take as long as this many tiles.
-constexpr double kPieceCost = 2.9;
+constexpr int kPieceCost = 3;
 
 const char* sizes_decline(const SparseAttentionCall& call) {
   if (call.output.dtype == DType::kF32) return "fp32 activations are too precise for tensor cores";
@@ -70,9 +70,8 @@ Cuts choose_cuts(const Gpu& gpu, const SparseAttentionCall& call, int group_head
   if (gpu.batch_invariant || last_rows == 0) return {rows};
   const int tiles = count_tiles(call);
   const auto time = [&](int pieces) {
-    const auto waves =
-        static_cast<double>(ceil_div<std::int64_t>(last_rows * groups * pieces, resident));
-    return waves * (ceil_div(tiles, pieces) + (pieces == 1 ? 1 : kPieceCost));
+    return ceil_div<std::int64_t>(last_rows * groups * pieces, resident) *
+           (ceil_div(tiles, pieces) + (pieces == 1 ? 1 : kPieceCost));
   };
   const std::int64_t most = std::min<std::int64_t>(
       max_partial_heads(gpu, call) / (last_rows * call.heads), max_pieces(call));
