@@ -87,6 +87,10 @@ TEST(AttentionTeams, MergeOnlyFewRowsOfManyPieces) {
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
   EXPECT_EQ(teams(1, 1, 8192, invariant), none);
+  Plan beside_a_prefill{
+      .call = attention_call(1, 1), .group = 8, .decode_length = 8, .decode_blocks = 396};
+  beside_a_prefill.call.sequences.max_context = 131072;
+  EXPECT_EQ(choose_teams(kH100, beside_a_prefill).tiles, 0);
 }
 
 TEST_F(AttentionChoice, ABatchThatMayBeMixedIsDividedByLength) {

@@ -188,6 +188,8 @@ TEST(SkinnyLinearChoice, TakesFewAlignedRowsOf16BitValues) {
   EXPECT_EQ(declines(DType::kBF16, 1, 2048), nullptr);
   EXPECT_EQ(declines(DType::kF16, kMaxSkinnyTokens, 8), nullptr);
   EXPECT_THAT(declines(DType::kBF16, kMaxSkinnyTokens + 1, 2048), HasSubstr("tokens"));
+  EXPECT_EQ(declines(DType::kBF16, 8, 1 << 18), nullptr);
+  EXPECT_THAT(declines(DType::kBF16, 9, 1 << 18), HasSubstr("too large for over 8 tokens"));
   EXPECT_THAT(declines(DType::kF32, 1, 2048), HasSubstr("fp32"));
   EXPECT_THAT(declines(DType::kBF16, 1, 2044), HasSubstr("aligned"));
   EXPECT_THAT(declines(DType::kBF16, 1, 2048, 2), HasSubstr("aligned"));

@@ -50,6 +50,7 @@ TEST(ChunkedRoute, AMixerKeepsItsPreparersUnlessThereAreFurtherPrompts) {
     return choose_route(kH100, call, true).scanners;
   };
   EXPECT_EQ(choose_route(kH100, kda({8192}), false).scanners, 44);
+  EXPECT_EQ(choose_route(kH100, kda({1300, 547, 2048, 963, 271, 3063}), false).scanners, 48);
   EXPECT_EQ(scanners(kda({8192, 1, 1, 1})), 32);
   EXPECT_EQ(scanners(kda({4096, 4096})), 41);
   EXPECT_EQ(scanners(kda(std::vector(8, 2048))), 44);

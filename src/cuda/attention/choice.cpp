@@ -145,7 +145,6 @@ bool choose_masked_shares(const MaskedAttentionCall& call, KernelLog& log) {
 
 // Times are counted in dependent loads, for equally long sequences.
 Teams choose_teams(const Gpu& gpu, const Plan& plan) {
-  constexpr int kTeamThreads = kMergeTeam * 32;
   const PagedSequences& sequences = plan.call.sequences;
   // Teams add in another order. Their few blocks would be slow to zero a prefill's padding.
   if (gpu.batch_invariant || plan.decode_length != INT_MAX || sequences.count == 0 ||

@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kTeamThreads = kMergeTeam * kWarpLanes;
 constexpr int kMaxDim = 128;
 
 __device__ __forceinline__ void reset_and_zero(const Plan& plan, int block_warps) {

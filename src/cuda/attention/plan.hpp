@@ -25,6 +25,8 @@ constexpr int kMaxSequenceBlocks = 384;
 constexpr int kMergeBatch = 12;
 /// The warps that share a row of very many pieces.
 constexpr int kMergeTeam = 16;
+/// Each looks at one of the decode's blocks.
+constexpr int kTeamThreads = kMergeTeam * 32;
 /// The depth of one tensor-core product, which forms the bias.
 constexpr int kMaxFusedProfiles = 16;
 

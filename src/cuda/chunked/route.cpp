@@ -92,10 +92,10 @@ int prepare_parts(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
 // fast as those can follow, and more would only take their bandwidth. Only the sequences beside the
 // longest get more, with a convolution or without.
 int count_scanners(const Gpu& gpu, const DeltaRuleCall& call, bool mixer, const Load& load) {
-  const int most = gpu.multiprocessors / 3;
+  const int third = gpu.multiprocessors / 3;
   const double others = 1 - load.longest_share;
-  if (!mixer) return most + static_cast<int>(0.15 * most * others);
-  return std::min(call.value_heads + static_cast<int>(0.6 * call.value_heads * others), most);
+  if (!mixer) return third + static_cast<int>(0.15 * third * others);
+  return std::min(call.value_heads + static_cast<int>(0.6 * call.value_heads * others), third);
 }
 
 }  // namespace

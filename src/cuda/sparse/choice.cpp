@@ -47,7 +47,7 @@ int count_tiles(const SparseAttentionCall& call) {
   return ceil_div(call.by_slot ? k : std::min(k, call.sequences.max_context), kListTile);
 }
 
-// With few heads most of its tiles are empty, but it gathers faster once it has started.
+// Few heads leave most of the wide kernel's tiles empty, but once started it gathers faster.
 const char* wide_declines(const Gpu& gpu, const SparseAttentionCall& call) {
   if (!gpu.hopper()) return "it needs Hopper";
   if (call.heads > kNarrowHeads) return nullptr;
