@@ -6,14 +6,20 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cli/bench/measure.hpp"
+#include "cli/bench/sweep_calls.hpp"
+
 namespace attnkit::cli {
 namespace {
 
 constexpr std::int64_t kMebibyte = 1 << 20;
 constexpr std::int64_t kLeastRotation = 200 * kMebibyte;  // four times an H100's L2
 constexpr std::int64_t kMostRotation = 1536 * kMebibyte;
-constexpr Machine kH100{
-    .bytes_per_us = 3e6, .flops_per_us = 8e8, .rotation_bytes = kLeastRotation, .budget_us = 4e4};
+constexpr Machine kH100{.bytes_per_us = 3e6,
+                        .flops_per_us = 8e8,
+                        .fp8_gain = 1500.0 / 800,
+                        .rotation_bytes = kLeastRotation,
+                        .budget_us = 4e4};
 constexpr double kCpuBudgetUs = 1e6;
 
 struct alignas(64) CacheLine {
@@ -59,12 +65,19 @@ double read_bandwidth(Context& context, std::int64_t bytes, int threads) {
   return static_cast<double>(bytes) / least;
 }
 
+// A projection whose operands stay in the caches is the nearest that we have to a peak.
+double product_rate(Context& context) {
+  SweepCalls calls(context, /*rotation_bytes=*/1);
+  const SweepCall call = calls.projection(/*tokens=*/240, /*inputs=*/1024, /*outputs=*/4096);
+  return call.work.flops /
+         time_calls(context, {.budget_us = 5e4, .least_replays = 3}, 1, call.launch);
+}
+
 }  // namespace
 
 double Machine::floor_us(const Work& work) const {
-  constexpr double kFp8Gain = 1500.0 / 800;
   return std::max(work.bytes / bytes_per_us,
-                  work.flops / (flops_per_us * (work.in_fp8 ? kFp8Gain : 1)));
+                  work.flops / (flops_per_us * (work.in_fp8 ? fp8_gain : 1)));
 }
 
 Machine measure_machine(Context& context, int threads) {
@@ -72,7 +85,11 @@ Machine measure_machine(Context& context, int threads) {
   if (threads == 0) threads = omp_get_max_threads();
   const std::int64_t rotation =
       std::clamp(3 * last_level_cache_bytes(), kLeastRotation, kMostRotation);
-  return {read_bandwidth(context, rotation, threads), INFINITY, rotation, threads, kCpuBudgetUs};
+  return {.bytes_per_us = read_bandwidth(context, rotation, threads),
+          .flops_per_us = product_rate(context),
+          .rotation_bytes = rotation,
+          .threads = threads,
+          .budget_us = kCpuBudgetUs};
 }
 
 }  // namespace attnkit::cli

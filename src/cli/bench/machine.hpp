@@ -7,10 +7,11 @@
 
 namespace attnkit::cli {
 
-/// The limits that floors come from: an H100's on any GPU, and a measured bandwidth on the CPU.
+/// The limits that floors come from: an H100's on any GPU, and measured ones on the CPU.
 struct Machine {
   double bytes_per_us = 0;
-  double flops_per_us = 0;  // infinite where unknown
+  double flops_per_us = 0;
+  double fp8_gain = 1;
   /// Decode cases rotate through at least this much, so that no cache serves them.
   std::int64_t rotation_bytes = 0;
   int threads = 0;       // on the CPU

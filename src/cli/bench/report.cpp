@@ -1,7 +1,6 @@
 #include "cli/bench/report.hpp"
 
 #include <array>
-#include <cmath>
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -109,6 +108,7 @@ Json run_json(Device device, const std::string& hardware, const Machine& machine
           {"hardware", hardware},
           {"threads", machine.threads},
           {"floor_gb_per_s", machine.bytes_per_us / 1e3},
+          {"floor_gflop_per_s", machine.flops_per_us / 1e3},
           {"rotation_bytes", machine.rotation_bytes},
           {"budget_us", machine.budget_us}};
 }
@@ -116,9 +116,10 @@ Json run_json(Device device, const std::string& hardware, const Machine& machine
 std::string preamble(const std::string& hardware, const Machine& machine) {
   const std::string bandwidth = fixed(machine.bytes_per_us / 1e3);
   const std::string floors =
-      std::isfinite(machine.flops_per_us)
+      machine.threads == 0
           ? concat("an H100's ", bandwidth, " GB/s and ", machine.flops_per_us / 1e6, " TFLOP/s")
-          : concat(bandwidth, " GB/s, as these threads read memory just now");
+          : concat(bandwidth, " GB/s and ", fixed(machine.flops_per_us / 1e3),
+                   " GFLOP/s, as these threads read and multiplied just now");
   return concat(hardware, "\nFloors are at ", floors, ". Times are medians in microseconds.\n");
 }
 

@@ -23,6 +23,8 @@ constexpr int kLongContext = 8192;
 constexpr double kLongestCallUs = 1e5;
 constexpr double kLeastRecordingUs = 100;
 constexpr double kMostRepeats = 16;
+// A call too slow to go through its copies in this time is bound by arithmetic, and needs fewer.
+constexpr double kLongestCpuRoundUs = 1e4;
 
 struct Plan {
   std::string name;
@@ -129,11 +131,15 @@ SweepPoint time_point(Context& context, const Machine& machine, const SweepCall&
   const double floor_us = machine.floor_us(call.work);
   const auto repeats =
       static_cast<std::int64_t>(std::min(std::ceil(kLeastRecordingUs / floor_us), kMostRepeats));
-  const std::int64_t round = call.copies * call.period;
+  std::int64_t copies = call.copies;
+  const double arithmetic_us = call.work.flops / machine.flops_per_us;
+  if (context.device().kind == DeviceKind::kCpu && arithmetic_us * copies > kLongestCpuRoundUs) {
+    copies = static_cast<std::int64_t>(std::ceil(kLongestCpuRoundUs / arithmetic_us));
+  }
+  const std::int64_t round = copies * call.period;
   const double median_us = time_calls(context, {.budget_us = machine.budget_us, .least_replays = 3},
-                                      ceil_div(repeats, round) * round, [&](std::int64_t index) {
-                                        call.launch(index % call.copies);
-                                      });
+                                      ceil_div(repeats, round) * round,
+                                      [&](std::int64_t index) { call.launch(index % copies); });
   return {size, median_us, floor_us, kernels_that_ran(context)};
 }
 
