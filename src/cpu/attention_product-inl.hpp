@@ -24,8 +24,13 @@ struct MatrixProduct {
   int columns;  // a multiple of kLanes
   bool adds;
   Lookahead* ahead = nullptr;
-  float pair_scale = 1;  // of a product of pairs, which could not hold it without rounding
+  // Factors of a product of pairs, whose operands could not hold them without rounding.
+  float pair_scale = 1;
+  const float* row_scales = nullptr;
 };
+
+/// A tile that is one vector wide needs this many rows to hide the latency of its sums.
+inline constexpr int kTallRows = 2 * kTileRows;
 
 template <class Product, int kRows, int kVectors>
 HWY_NOINLINE void multiply_register_tile(const MatrixProduct& product, int row, int column) {
@@ -48,10 +53,14 @@ HWY_NOINLINE void multiply_register_tile(const MatrixProduct& product, int row, 
   const Matrix result = corner(product.result, row, column);
   const bool adds = product.adds;
   const Vec scale = splat(product.pair_scale);
+  const float* const row_scales = product.row_scales;
 #pragma GCC unroll 32
   for (int at = 0; at < kRows * kVectors; ++at) {
     Vec sum = sums[at / kVectors][at % kVectors];
-    if constexpr (!std::is_same_v<Product, FloatInputs>) sum = hn::Mul(sum, scale);
+    if constexpr (!std::is_same_v<Product, FloatInputs>) {
+      if (row_scales != nullptr) sum = hn::Mul(sum, splat(row_scales[row + at / kVectors]));
+      sum = hn::Mul(sum, scale);
+    }
     float* to = result[at / kVectors] + at % kVectors * kLanes;
     store(adds ? hn::Add(load(to), sum) : sum, to);
   }
@@ -72,12 +81,24 @@ void multiply(const MatrixProduct& product) {
     for (int row = 0; row < product.rows;) {
       // The last two tiles are evened out, as a low one cannot hide the latency of its sums.
       const int left = product.rows - row;
-      const int rows = left <= kTileRows ? left : std::min(kTileRows, ceil_div(left, 2));
+      const bool tall = vectors == 1 && left >= kTallRows;
+      const int rows = tall                ? kTallRows
+                       : left <= kTileRows ? left
+                                           : std::min(kTileRows, ceil_div(left, 2));
       if (product.ahead != nullptr) product.ahead->keep_pace(rows * vectors * product.depth);
-      kTiles[(rows - 1) * kTileVectors + vectors - 1](product, row, column);
+      (tall ? &multiply_register_tile<Product, kTallRows, 1>
+            : kTiles[(rows - 1) * kTileVectors + vectors - 1])(product, row, column);
       row += rows;
     }
   }
+}
+
+/// For operands whose form is chosen at run time.
+inline void multiply_either([[maybe_unused]] bool in_pairs, const MatrixProduct& product) {
+#if HWY_TARGET == HWY_AVX3
+  if (in_pairs) return multiply<PairProduct>(product);
+#endif
+  multiply(product);
 }
 
 }  // namespace attnkit::cpu::HWY_NAMESPACE

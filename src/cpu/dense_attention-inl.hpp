@@ -63,19 +63,9 @@ class DenseTask {
     transpose_rows({rows.data(), columns, 0, depth, in_pairs_ ? DType::kF32 : dtype()},
                    key_rotary_);
     const int first = std::max(0, block.origin - place_.position);
-    const MatrixProduct product{corner(logits, first, 0),
-                                corner(q_rotary_, first, 0),
-                                key_rotary_,
-                                tile_.tokens - first,
-                                depth,
-                                columns,
-                                /*adds=*/true,
-                                /*ahead=*/nullptr,
-                                call_.scale};
-#if HWY_TARGET == HWY_AVX3
-    if (in_pairs_) return multiply<PairProduct>(product);
-#endif
-    multiply(product);
+    multiply_either(in_pairs_, {corner(logits, first, 0), corner(q_rotary_, first, 0), key_rotary_,
+                                tile_.tokens - first, depth, columns, /*adds=*/true,
+                                /*ahead=*/nullptr, call_.scale});
   }
 
  private:

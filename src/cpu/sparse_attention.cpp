@@ -1,5 +1,5 @@
 // Attention in the latent space. A task takes a group of one row's heads through its list, a block
-// of keys at a time. A block is widened once, and serves as both keys and values:
+// of keys at a time. A block is staged once, and serves as both keys and values:
 //
 //   logits' = keys * queries'    weights = exp(logits - shift)    sums += weights * keys
 //
@@ -12,9 +12,8 @@
 #define HWY_TARGET_INCLUDE "cpu/sparse_attention.cpp"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
-#include "cpu/attention_product-inl.hpp"
 #include "cpu/attention_softmax-inl.hpp"
-#include "cpu/sparse_rows-inl.hpp"
+#include "cpu/sparse_blocks-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
@@ -22,15 +21,12 @@ namespace {
 
 // A group's queries and sums, and a block of keys, stay in an L2 of 512 KB.
 constexpr int kGroupHeads = 64;
-constexpr int kBlockKeys = 48;
-// A strip of the queries this deep stays in L1 while the keys pass by.
-constexpr int kStripChannels = 192;
 constexpr int kMinPartEntries = 256;
 constexpr int kMaxParts = 8;
 // Parts become tasks if the rows alone would give each thread fewer than this.
 constexpr int kTasksPerThread = 4;
 
-static_assert(kBlockKeys % kLanes == 0 && kGroupHeads % kLanes == 0);
+static_assert(kGroupHeads % kLanes == 0);
 
 int part_count(const SparseAttentionCall& call) {
   return std::clamp(call.indices.k / kMinPartEntries, 1, kMaxParts);
@@ -63,29 +59,28 @@ void write_output(const SparseAttentionCall& call, const HeadGroup& group,
   }
 }
 
+template <class StagedBlock>
 class GroupTask {
  public:
   GroupTask(Arena& arena, const SparseAttentionCall& call)
       : call_(call),
-        width_(call.cache.latent + call.cache.rotary),
         most_heads_(round_up(std::min(call.heads, kGroupHeads), kLanes)),
-        queries_(skewed_matrix(arena, round_up(width_, kLanes), most_heads_)),
-        keys_(skewed_matrix(arena, kBlockKeys, width_ + kLanes)),
-        logits_(arena, kBlockKeys, most_heads_),
-        weights_(arena, most_heads_, kBlockKeys),
+        staged_(arena, call, most_heads_),
+        logits_(arena, kListedKeys, most_heads_),
+        weights_(arena, most_heads_, kListedKeys),
         whole_(arena, most_heads_, call.cache.latent),
         part_(arena, most_heads_, call.cache.latent) {}
 
   void run_part(const HeadGroup& group, int part, const RunningSoftmax& softmax) {
     start(group);
-    attend(part, softmax);
+    attend(entries_of(part), {}, softmax);
   }
 
   void run_whole(const HeadGroup& group) {
     start(group);
-    attend(0, whole_);
+    attend(entries_of(0), entries_of(1), whole_);
     for (int part = 1; part < part_count(call_); ++part) {
-      attend(part, part_);
+      attend(entries_of(part), entries_of(part + 1), part_);
       merge_heads(group, whole_, part_);
     }
     write_output(call_, group, whole_);
@@ -93,65 +88,55 @@ class GroupTask {
 
  private:
   struct Block {
-    std::array<const void*, kBlockKeys> rows;
+    std::array<const void*, kListedKeys> rows;
     int count;
+
+    std::span<const void* const> listed() const { return std::span(rows).first(count); }
   };
 
   void start(const HeadGroup& group) {
     heads_ = group.heads;
     list_ = call_.indices.row(group.row);
     reach_ = call_.reach(group.row);
-    if (reach_.end == 0) return;
-    fill_columns(heads_, width_, keys_, queries_, [&](int i, float* to) {
-      const auto load_part = [&](const Rows& q, int count, int first) {
-        widen(address_of(q, group.row, group.first + i), q.dtype, count, call_.scale, to + first);
-      };
-      load_part(call_.q_latent, call_.cache.latent, 0);
-      load_part(call_.q_rotary, call_.cache.rotary, call_.cache.latent);
-    });
+    if (reach_.end != 0) staged_.set_queries(group.row, group.first, group.heads);
+  }
+
+  KeyRange entries_of(int part) const {
+    const int size = round_up(ceil_div(call_.indices.k, part_count(call_)), kListedKeys);
+    return {part * size, std::min((part + 1) * size, call_.indices.k)};
   }
 
   // The next keys among the entries that are left, which it shortens.
   Block next_block(KeyRange& entries) const {
     Block block{};
-    while (!entries.empty() && block.count < kBlockKeys) {
+    while (!entries.empty() && block.count < kListedKeys) {
       const PageSlot slot = call_.locate(reach_, list_[entries.begin++]);
       if (slot.valid()) block.rows[block.count++] = call_.cache.row(slot);
     }
     return block;
   }
 
-  void attend(int part, const RunningSoftmax& softmax) {
-    const int size = round_up(ceil_div(call_.indices.k, part_count(call_)), kBlockKeys);
-    KeyRange entries{part * size, std::min((part + 1) * size, call_.indices.k)};
+  // `following` are the entries that the task takes next, whose first block is prefetched too.
+  void attend(KeyRange entries, KeyRange following, const RunningSoftmax& softmax) {
     softmax.clear(heads_);
     for (Block block = next_block(entries); block.count > 0;) {
-      for (int i = 0; i < block.count; ++i) widen_latent(call_.cache, block.rows[i], keys_[i]);
+      staged_.stage(block.listed());
       const int count = block.count;
       block = next_block(entries);
-      Lookahead ahead(std::span(block.rows.data(), block.count), latent_row_bytes(call_.cache),
-                      heads_ * count * (width_ + call_.cache.latent) / kLanes);
-      add_block(count, softmax, ahead);
+      const Block upcoming = block.count > 0 ? block : next_block(following);
+      // Well before either form's products end.
+      Lookahead ahead(upcoming.listed(), latent_row_bytes(call_.cache),
+                      heads_ * count * call_.cache.latent / kLanes);
+      staged_.score(logits_, ahead);
+      transpose_matrix(logits_, count, heads_, weights_);
+      for (int head = 0; head < heads_; ++head) softmax.weigh(head, weights_[head], {0, count});
+      staged_.add_values(weights_, softmax.value_sums(), ahead);
     }
-  }
-
-  void add_block(int count, const RunningSoftmax& softmax, Lookahead& ahead) const {
-    for (int first = 0; first < width_; first += kStripChannels) {
-      multiply({logits_, corner(keys_, 0, first), corner(queries_, first, 0), count,
-                std::min(kStripChannels, width_ - first), round_up(heads_, kLanes),
-                /*adds=*/first > 0, &ahead});
-    }
-    transpose_matrix(logits_, count, heads_, weights_);
-    for (int head = 0; head < heads_; ++head) softmax.weigh(head, weights_[head], {0, count});
-    multiply({softmax.value_sums(), weights_, keys_, heads_, count,
-              round_up(call_.cache.latent, kLanes), /*adds=*/true, &ahead});
   }
 
   const SparseAttentionCall& call_;
-  int width_;
   int most_heads_;
-  Matrix queries_;  // [channel][head]
-  Matrix keys_;
+  StagedBlock staged_;
   Matrix logits_;   // [key][head]
   Matrix weights_;  // [head][key]
   RunningSoftmax whole_;
@@ -161,7 +146,8 @@ class GroupTask {
   SparseAttentionCall::Reach reach_;
 };
 
-void run_attention(const Threads& threads, Step& step, const SparseAttentionCall& call) {
+template <class Task>
+void run_tasks(const Threads& threads, Step& step, const SparseAttentionCall& call) {
   const Arena::Scope scope(step.arena);
   const std::int64_t groups = std::int64_t{call.sequences.rows} * ceil_div(call.heads, kGroupHeads);
   const int parts = part_count(call);
@@ -170,12 +156,12 @@ void run_attention(const Threads& threads, Step& step, const SparseAttentionCall
       parts > 1 && threads.count() > 1 ? kTasksPerThread * threads.count() - 1 : 0;
   const RunningSoftmax partials(
       step.arena, static_cast<int>(std::min(groups, most_cut)) * parts * heads, call.cache.latent);
-  const ThreadArenas arenas(step.arena, threads, [&](Arena& piece) { GroupTask(piece, call); });
+  const ThreadArenas arenas(step.arena, threads, [&](Arena& piece) { Task(piece, call); });
   if (step.planning) return;
   if (groups > most_cut) {
     threads.parallel_for(groups, 1, [&](std::int64_t group, int thread) {
       Arena arena = arenas.of(thread);
-      GroupTask(arena, call).run_whole({call, group});
+      Task(arena, call).run_whole({call, group});
     });
     return;
   }
@@ -184,8 +170,7 @@ void run_attention(const Threads& threads, Step& step, const SparseAttentionCall
   };
   threads.parallel_for(groups * parts, 1, [&](std::int64_t task, int thread) {
     Arena arena = arenas.of(thread);
-    GroupTask(arena, call)
-        .run_part({call, task / parts}, static_cast<int>(task % parts), partial(task));
+    Task(arena, call).run_part({call, task / parts}, static_cast<int>(task % parts), partial(task));
   });
   threads.parallel_for(groups, 1, [&](std::int64_t index, int /*thread*/) {
     const HeadGroup group(call, index);
@@ -194,6 +179,15 @@ void run_attention(const Threads& threads, Step& step, const SparseAttentionCall
       merge_heads(group, whole, partial(index * parts + part));
     write_output(call, group, whole);
   });
+}
+
+void run_attention(const Machine& machine, Step& step, const SparseAttentionCall& call) {
+#if HWY_TARGET == HWY_AVX3
+  if (multiplies_pairs(machine.target, call.q_latent.dtype, call.cache.dtype)) {
+    return run_tasks<GroupTask<PairedBlock>>(machine.threads, step, call);
+  }
+#endif
+  run_tasks<GroupTask<WidenedBlock>>(machine.threads, step, call);
 }
 
 }  // namespace
@@ -205,7 +199,7 @@ namespace attnkit::cpu {
 
 void sparse_attention(const Machine& machine, Step& step, const SparseAttentionCall& call) {
   step.log.ran("cpu_sparse_attention");
-  ATTNKIT_FOR_TARGET(machine.target, run_attention)(machine.threads, step, call);
+  ATTNKIT_FOR_TARGET(machine.target, run_attention)(machine, step, call);
 }
 
 }  // namespace attnkit::cpu

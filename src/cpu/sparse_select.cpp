@@ -1,7 +1,8 @@
 // The indexer's scores, and the selection from them.
 //
-// A task takes a tile of rows through a chunk of keys. It widens each block of keys once, for all
-// the rows and heads. Heads lie along the lanes, so the keys need no transposition.
+// A task takes a tile of rows through a chunk of keys. It stages each block of keys once, for all
+// the rows and heads, as fp32 or as bf16 pairs. Heads lie along the lanes, so the keys need no
+// transposition.
 #include "cpu/dispatch.hpp"
 #include "cpu/sparse_kernels.hpp"
 
@@ -9,7 +10,9 @@
 #define HWY_TARGET_INCLUDE "cpu/sparse_select.cpp"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
+#include "cpu/attention_direct-inl.hpp"
 #include "cpu/attention_product-inl.hpp"
+#include "cpu/sparse_pairs-inl.hpp"
 #include "cpu/sparse_rows-inl.hpp"
 #include "cpu/top_k-inl.hpp"
 
@@ -17,9 +20,9 @@ HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
 namespace {
 
-// A block of widened keys fills half of L1.
-constexpr int kBlockKeys = 6 * kTileRows;
-constexpr int kChunkKeys = 16 * kBlockKeys;
+// Whole tiles and whole vectors of keys, which fill about half of L1 when they are widened.
+constexpr int kBlockKeys = (kLanes == 16 ? 8 : 4) * kTileRows;
+constexpr int kChunkKeys = 576;
 // A tile's queries stay in L2.
 constexpr int kTileTokens = 8;
 // Rows whose scores exist at a time. `select` makes do with one tile.
@@ -35,10 +38,12 @@ struct Slab {
 
 class ScoreTask {
  public:
-  ScoreTask(Arena& arena, const Indexer& indexer)
+  ScoreTask(Arena& arena, Target target, const Indexer& indexer)
       : indexer_(indexer),
+        in_pairs_(multiplies_pairs(target, indexer.queries.q.dtype, indexer.cache.dtype)),
+        depth_(ceil_div(indexer.queries.dim, in_pairs_ ? 2 : 1)),
         heads_(round_up(indexer.queries.heads, kLanes)),
-        dim_(round_up(indexer.queries.dim, kLanes)),
+        dim_(round_up(depth_, kLanes)),
         queries_(skewed_matrix(arena, tile_tokens() * dim_, heads_)),
         weights_(arena, tile_tokens(), heads_),
         keys_(skewed_matrix(arena, kBlockKeys, dim_)),
@@ -58,7 +63,7 @@ class ScoreTask {
   }
 
  private:
-  static_assert(kLanes <= kBlockKeys, "the keys' block also stages queries");
+  static_assert(kBlockKeys % kLanes == 0 && kChunkKeys % kBlockKeys == 0);
 
   struct Token {
     int visible;
@@ -68,11 +73,18 @@ class ScoreTask {
   int tile_tokens() const { return std::min(kTileTokens, indexer_.sequences.rows); }
   Matrix queries_of(int token) const { return corner(queries_, token * dim_, 0); }
 
+  void stage(const void* from, DType dtype, float* to) const {
+#if HWY_TARGET == HWY_AVX3
+    if (in_pairs_) return copy_as_bf16(from, dtype, indexer_.queries.dim, halves_of(to));
+#endif
+    widen(from, dtype, indexer_.queries.dim, 1, to);
+  }
+
   void add_token(int row, Token token) {
     const IndexQueryPart& part = indexer_.queries;
     load_row(row_of(part.weights, row, 0), part.heads, weights_[tokens_], heads_);
-    fill_columns(part.heads, part.dim, keys_, queries_of(tokens_), [&](int head, float* to) {
-      widen(address_of(part.q, row, head), part.q.dtype, part.dim, 1, to);
+    fill_columns(part.heads, depth_, keys_, queries_of(tokens_), [&](int head, float* to) {
+      stage(address_of(part.q, row, head), part.q.dtype, to);
     });
     tile_[tokens_++] = token;
   }
@@ -104,34 +116,46 @@ class ScoreTask {
   void stage_keys(int first, int count) {
     const IndexPool& cache = indexer_.cache;
     for_each_slot(first, count, [&](int i, PageSlot slot) {
-      widen(cache.key(slot), cache.quantised() ? DType::kF8E4M3 : cache.dtype, cache.dim, 1,
-            keys_[i]);
+      stage(cache.key(slot), cache.quantised() ? DType::kF8E4M3 : cache.dtype, keys_[i]);
       scales_[i] = cache.quantised() ? *cache.scale(slot) : 1;
     });
   }
 
   Lookahead look_ahead(int first, int count) {
-    for_each_slot(first, count,
-                  [&](int i, PageSlot slot) { next_keys_[i] = indexer_.cache.key(slot); });
+    for_each_slot(first, count, [&](int i, PageSlot slot) {
+      next_keys_[i] = indexer_.cache.key(slot);
+      if (indexer_.cache.quantised()) prefetch(indexer_.cache.scale(slot));
+    });
     return {std::span(next_keys_.data(), count), indexer_.cache.key_bytes,
             kBlockKeys * heads_ * dim_ / kLanes / 2};
   }
 
   void score_block(int token, int first, int count, Lookahead& ahead) const {
     if (count <= 0) return;
-    multiply({products_, keys_, queries_of(token), count, indexer_.queries.dim, heads_,
-              /*adds=*/false, &ahead});
+    multiply_either(in_pairs_, {products_, keys_, queries_of(token), count, depth_, heads_,
+                                /*adds=*/false, &ahead});
     const float* weights = weights_[token];
-    for (int key = 0; key < count; ++key) {
-      Vec sum = zero();
+    for (int key = 0; key < count; key += kLanes) {
+      // Rows past the count hold anything, and stay in lanes that are not stored.
+      Vec sums[kLanes];
+      for (Vec& sum : sums) sum = zero();
       for (int i = 0; i < heads_; i += kLanes) {
-        sum = hn::MulAdd(hn::Max(load(products_[key] + i), zero()), load(weights + i), sum);
+        for (int k = 0; k < kLanes; ++k) {
+          const Vec product = hn::Max(load(products_[key + k] + i), zero());
+          sums[k] = hn::MulAdd(product, load(weights + i), sums[k]);
+        }
       }
-      tile_[token].scores[first + key] = hn::GetLane(total(sum)) * scales_[key];
+      HWY_ALIGN std::array<float, kLanes> scores;
+      store_totals(sums, scores.data());
+      store(hn::Mul(load(scores.data()), load(&scales_[key])), scores.data());
+      store_row(scores.data(), std::min(kLanes, count - key),
+                floats_at(tile_[token].scores + first + key));
     }
   }
 
   const Indexer& indexer_;
+  bool in_pairs_;
+  int depth_;  // the entries of a staged row
   int heads_;  // padded, as is `dim_`
   int dim_;
   Matrix queries_;  // [token][channel][head]
@@ -141,16 +165,17 @@ class ScoreTask {
   int sequence_ = -1;
   int tokens_ = 0;
   std::array<Token, kTileTokens> tile_;
-  std::array<float, kBlockKeys> scales_;
+  std::array<float, kBlockKeys> scales_{};
   std::array<const void*, kBlockKeys> next_keys_;
 };
 
 class Scorer {
  public:
-  Scorer(const Threads& threads, Arena& arena, const Indexer& indexer)
-      : threads_(threads),
+  Scorer(const Machine& machine, Arena& arena, const Indexer& indexer)
+      : threads_(machine.threads),
+        target_(machine.target),
         indexer_(indexer),
-        arenas_(arena, threads, [&](Arena& piece) { ScoreTask(piece, indexer); }) {}
+        arenas_(arena, threads_, [&](Arena& piece) { ScoreTask(piece, target_, indexer); }) {}
 
   /// Scores the slab, and then calls `finish(row, the scores that it sees)` for each row.
   template <class Finish>
@@ -164,7 +189,7 @@ class Scorer {
     const int chunks = longest > slab.unscored ? ceil_div(longest, kChunkKeys) : 0;
     threads_.parallel_for(std::int64_t{tiles} * chunks, 1, [&](std::int64_t task, int thread) {
       Arena arena = arenas_.of(thread);
-      ScoreTask(arena, indexer_)
+      ScoreTask(arena, target_, indexer_)
           .run(slab, slab.first + static_cast<int>(task % tiles) * kTileTokens,
                static_cast<int>(task / tiles) * kChunkKeys);
     });
@@ -176,6 +201,7 @@ class Scorer {
 
  private:
   const Threads& threads_;
+  Target target_;
   const Indexer& indexer_;
   ThreadArenas arenas_;
 };
@@ -184,9 +210,9 @@ std::span<std::int32_t> list_of(const IndexLists& lists, int row) {
   return {lists.row(row), static_cast<std::size_t>(lists.k)};
 }
 
-void run_scores(const Threads& threads, Step& step, const IndexScoresCall& call) {
+void run_scores(const Machine& machine, Step& step, const IndexScoresCall& call) {
   const Arena::Scope scope(step.arena);
-  const Scorer scorer(threads, step.arena, call.indexer);
+  const Scorer scorer(machine, step.arena, call.indexer);
   const ScoreRows& scores = call.scores;
   const int rows = call.indexer.sequences.rows;
   for (int first = 0; first < rows && !step.planning; first += kSlabRows) {
@@ -206,9 +232,9 @@ void run_top_k(const Threads& threads, const TopKCall& call) {
   });
 }
 
-void run_select(const Threads& threads, Step& step, const SelectCall& call) {
+void run_select(const Machine& machine, Step& step, const SelectCall& call) {
   const Arena::Scope scope(step.arena);
-  const Scorer scorer(threads, step.arena, call.indexer);
+  const Scorer scorer(machine, step.arena, call.indexer);
   const int rows = call.indexer.sequences.rows;
   const int capacity = call.indexer.sequences.capacity;
   const std::size_t columns = capacity > call.indices.k ? capacity : 0;
@@ -237,7 +263,7 @@ namespace attnkit::cpu {
 
 void index_scores(const Machine& machine, Step& step, const IndexScoresCall& call) {
   step.log.ran("cpu_index_scores");
-  ATTNKIT_FOR_TARGET(machine.target, run_scores)(machine.threads, step, call);
+  ATTNKIT_FOR_TARGET(machine.target, run_scores)(machine, step, call);
 }
 
 void top_k(const Machine& machine, Step& step, const TopKCall& call) {
@@ -247,7 +273,7 @@ void top_k(const Machine& machine, Step& step, const TopKCall& call) {
 
 void select(const Machine& machine, Step& step, const SelectCall& call) {
   step.log.ran("cpu_select");
-  ATTNKIT_FOR_TARGET(machine.target, run_select)(machine.threads, step, call);
+  ATTNKIT_FOR_TARGET(machine.target, run_select)(machine, step, call);
 }
 
 }  // namespace attnkit::cpu
