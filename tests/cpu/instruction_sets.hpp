@@ -18,12 +18,17 @@ inline Context context_on(cpu::Target target, int threads) {
   return context;
 }
 
+/// As a test's name may hold it.
+inline std::string short_name(cpu::Target target) {
+  std::string text = cpu::name_of(target);
+  std::erase_if(text, [](unsigned char letter) { return std::isalnum(letter) == 0; });
+  return text;
+}
+
 class InstructionSetTest : public testing::TestWithParam<cpu::Target> {
  public:
   static std::string name(const testing::TestParamInfo<cpu::Target>& info) {
-    std::string text = cpu::name_of(info.param);
-    std::erase_if(text, [](unsigned char letter) { return std::isalnum(letter) == 0; });
-    return text;
+    return short_name(info.param);
   }
 
  protected:

@@ -220,7 +220,7 @@ void test_attention(Rig& rig, const AttentionCase& c) {
                           error_limit(exact ? kF32 : kBF16));
     if (!actual.log_sum_exp.defined()) continue;
     sums.compare_values(row, actual.log_sum_exp.select(0, row), expected.log_sum_exp.select(0, at),
-                        exact ? 1e-4 : 2e-2, 100);
+                        exact || !rig.on_gpu() ? 1e-4 : 2e-2, 100);
   }
 }
 
@@ -354,6 +354,23 @@ std::vector<AttentionCase> other_cases() {
   return cases;
 }
 
+// Where the CPU multiplies bf16 pairs, nothing may be rounded, and a row may end within a pair.
+std::vector<AttentionCase> pair_cases() {
+  const Setting odd{.batch = mixed_batch(), .layout = Layout::kUnaligned, .cpu_only = true};
+  std::vector<AttentionCase> cases;
+  for (const auto& [latent, rotary] : {std::pair{1, 2}, {37, 6}, {129, 30}, {512, 64}}) {
+    const std::string size = std::to_string(latent);
+    AttentionCase c{"Bf16Latent" + size, odd, 61, 19, kBF16, Lists::kHoles, kBF16, latent, rotary};
+    cases.push_back(c);
+    c.name = "Fp8ToF32Latent" + size;
+    c.cache = kF8;
+    c.fp8_queries = true;
+    c.dtype = kF32;
+    cases.push_back(c);
+  }
+  return cases;
+}
+
 struct MergeCase {
   std::string name;
   Setting setting;
@@ -442,6 +459,7 @@ bool register_all() {
                                    {format_name(cache) + "NanCodeHeads64", three, 90, 64, cache}});
   }
   register_cases("SparseAttention", test_attention, other_cases());
+  register_cases("SparseAttention", test_attention, pair_cases());
   register_cases<MergeCase>(
       "Merge", test_merge,
       {{"Released", {.graph = true}, {4, 9, 128, 512}},

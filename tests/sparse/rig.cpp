@@ -15,7 +15,6 @@ constexpr std::int64_t kFarRowBytes = 1 << 25;
 constexpr int kFarFirstPage = 3'300'000 / 64;
 constexpr std::int64_t kFarPageBytes = 64 * 656;
 constexpr double kCodeDeviation = 64;
-constexpr const char* kBaseline = "cpu_baseline";
 
 std::int64_t element_bytes(DType dtype) { return static_cast<std::int64_t>(size_of(dtype)); }
 
@@ -31,8 +30,11 @@ Tensor retyped(const Tensor& bytes, std::int64_t first, std::int64_t count, DTyp
 
 class CaseTest : public testing::Test {
  public:
-  CaseTest(Target target, Setting setting, std::function<void(Rig&)> body)
-      : target_(std::move(target)), setting_(std::move(setting)), body_(std::move(body)) {}
+  CaseTest(Target target, cpu::Target instructions, Setting setting, std::function<void(Rig&)> body)
+      : target_(std::move(target)),
+        instructions_(instructions),
+        setting_(std::move(setting)),
+        body_(std::move(body)) {}
 
   void SetUp() override { skip_if_absent(target_); }
 
@@ -51,12 +53,7 @@ class CaseTest : public testing::Test {
  private:
   std::vector<std::byte> results(int threads, bool is_twin) const {
     std::optional<Context> own;
-    if (target_.kind == DeviceKind::kCpu) {
-      const bool baseline = target_.name == kBaseline;
-      own = context_on(
-          baseline ? cpu::Target::kBaseline : cpu::supported_targets(target_.portable).back(),
-          threads);
-    }
+    if (target_.kind == DeviceKind::kCpu) own = context_on(instructions_, threads);
     Context& context = own ? *own : context_of(target_);
     Rig rig(context, setting_, is_twin);
     body_(rig);
@@ -65,6 +62,7 @@ class CaseTest : public testing::Test {
   }
 
   Target target_;
+  cpu::Target instructions_;
   Setting setting_;
   std::function<void(Rig&)> body_;
 };
@@ -306,15 +304,24 @@ void Rig::run(Batch* moved, const std::vector<Tensor*>& tensors, const std::vect
 
 void register_case(const char* suite, const std::string& name, const Setting& setting,
                    const std::function<void(Rig&)>& body) {
-  std::vector<Target> targets = all_targets();
-  // The two slow targets take only the cases with odd layouts, and those without a batch.
-  const bool on_slow_targets = setting.layout != Layout::kPlain || setting.batch.sequences.empty();
-  if (on_slow_targets) targets.push_back({kBaseline, DeviceKind::kCpu});
-  for (const Target& target : targets) {
-    if (target.kind == DeviceKind::kReference && !on_slow_targets) continue;
-    if (setting.gpu_only && target.kind != DeviceKind::kCuda) continue;
+  const auto add = [&](const Target& target, cpu::Target instructions) {
+    if (target.kind == DeviceKind::kCuda ? setting.cpu_only : setting.gpu_only) return;
     testing::RegisterTest(suite, (name + "/" + target.name).c_str(), nullptr, nullptr, __FILE__,
-                          __LINE__, [=] { return new CaseTest(target, setting, body); });
+                          __LINE__,
+                          [=] { return new CaseTest(target, instructions, setting, body); });
+  };
+  // The reference, and the instruction sets that no option picks, take only the cases with odd
+  // layouts and those without a batch.
+  const bool everywhere = setting.layout != Layout::kPlain || setting.batch.sequences.empty();
+  std::vector<cpu::Target> unpicked = cpu::supported_targets();
+  for (const Target& target : all_targets()) {
+    const cpu::Target picked = cpu::supported_targets(target.portable).back();
+    std::erase(unpicked, picked);
+    if (everywhere || target.kind != DeviceKind::kReference) add(target, picked);
+  }
+  if (!everywhere) return;
+  for (const cpu::Target instructions : unpicked) {
+    add({"cpu_" + short_name(instructions), DeviceKind::kCpu}, instructions);
   }
 }
 

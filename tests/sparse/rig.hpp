@@ -46,6 +46,7 @@ struct Setting {
   Twin twin = Twin::kNone;
   bool gpu_only = false;
   bool graph = false;  // records the call and replays it
+  bool cpu_only = false;
 };
 
 /// Prefills, decodes, drafts, an empty and a padding sequence, and rows that belong to none.

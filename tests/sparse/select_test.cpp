@@ -249,6 +249,7 @@ std::vector<IndexCase> index_cases() {
   const auto released = [](const BatchShape& batch, bool graph = false) {
     return Setting{.batch = batch, .gpu_only = true, .graph = graph};
   };
+  const Setting odd_on_cpu{.batch = mixed, .layout = Layout::kUnaligned, .cpu_only = true};
   return {
       {"OneKey", {{{{1, 0}}}}, 1},
       {"OneDecode", {{{{1, 4999}}}, 64, Layout::kPlain, Twin::kThreads}, 2048},
@@ -268,6 +269,8 @@ std::vector<IndexCase> index_cases() {
       {"F16Unaligned", {mixed, 13, Layout::kUnaligned}, 64, kF16, 8, 64},
       {"F32OddSizes", {mixed, 13}, 7, kF32, 3, 20},
       {"Fp8OddSizes", {mixed, 13}, 7, kScaledF8, 5, 12},
+      {"Bf16PartOfAVector", odd_on_cpu, 7, kBF16, 19, 36},
+      {"Fp8PartOfAVector", odd_on_cpu, 7, kScaledF8, 19, 76, Keys::kCodes},
       {"Ties", {{{{6, 3000}}}}, 700, kScaledF8, 32, 128, Keys::kTied},
       {"Rising", {{{{6, 3000}}}}, 300, kScaledF8, 32, 128, Keys::kRising},
       {"EveryCode", {{{{2, 300}}}}, 64, kScaledF8, 64, 128, Keys::kCodes},
