@@ -69,8 +69,12 @@ double read_bandwidth(Context& context, std::int64_t bytes, int threads) {
 double product_rate(Context& context) {
   SweepCalls calls(context, /*rotation_bytes=*/1);
   const SweepCall call = calls.projection(/*tokens=*/240, /*inputs=*/1024, /*outputs=*/4096);
-  return call.work.flops /
-         time_calls(context, {.budget_us = 5e4, .least_replays = 3}, 1, call.launch);
+  double least = INFINITY;
+  for (int repeat = 0; repeat < 5; ++repeat) {
+    least = std::min(least,
+                     time_calls(context, {.budget_us = 2e4, .least_replays = 1}, 1, call.launch));
+  }
+  return call.work.flops / least;
 }
 
 }  // namespace
