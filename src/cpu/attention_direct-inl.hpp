@@ -19,8 +19,9 @@ inline constexpr int kDirectSums = 4 * kTileVectors;
 struct DirectProduct {
   Matrix result, left;
   int rows;
-  RowList right;  // its dim is a multiple of kMaxDirectWidth * kLanes
+  RowList right;  // of whole vectors, and for values a multiple of kMaxDirectWidth of them
   Lookahead* ahead;
+  float pair_scale = 1;
 };
 
 /// Leaves the total of vector i in place i of `totals`, which has room for whole vectors.
@@ -42,10 +43,13 @@ HWY_INLINE void store_totals(const Vec (&sums)[kCount], float* totals) {
 }
 
 /// result[row][key] = left[row] . right[key], for a multiple of kMaxDirectWidth keys.
+template <class Product>
 struct DirectScores {
   template <class T, int kRows, int kWidth>
-  static HWY_NOINLINE void run(Matrix result, Matrix left, RowList right, Lookahead& lookahead) {
-    Lookahead ahead = lookahead;  // in registers
+  static HWY_NOINLINE void run(Matrix result, Matrix left, const DirectProduct& product) {
+    const RowList right = product.right;
+    const Vec scale = splat(product.pair_scale);
+    Lookahead ahead = *product.ahead;  // in registers
     for (int key = 0; key < right.count; key += kWidth) {
       ahead.keep_pace(kRows * kWidth * right.dim / kLanes);
       Vec sums[kRows * kWidth];
@@ -57,17 +61,21 @@ struct DirectScores {
         for (int r = 0; r < kRows; ++r) {
           const Vec query = load(left[r] + i);
           for (int k = 0; k < kWidth; ++k) {
-            sums[r * kWidth + k] = hn::MulAdd(query, keys[k], sums[r * kWidth + k]);
+            sums[r * kWidth + k] = Product::mul_add(query, keys[k], sums[r * kWidth + k]);
           }
         }
       }
       HWY_ALIGN std::array<float, round_up(kRows * kWidth, kLanes)> totals;
       store_totals(sums, totals.data());
+      if constexpr (!std::is_same_v<Product, FloatInputs>) {
+        static_assert(kRows * kWidth <= kLanes);
+        store(hn::Mul(load(totals.data()), scale), totals.data());
+      }
       for (int r = 0; r < kRows; ++r) {
         std::memcpy(result[r] + key, &totals[r * kWidth], kWidth * sizeof(float));
       }
     }
-    lookahead = ahead;
+    *product.ahead = ahead;
   }
 };
 
@@ -76,8 +84,9 @@ struct DirectValues {
   static constexpr int kPacedKeys = 8;
 
   template <class T, int kRows, int kWidth>
-  static HWY_NOINLINE void run(Matrix result, Matrix left, RowList right, Lookahead& lookahead) {
-    Lookahead ahead = lookahead;
+  static HWY_NOINLINE void run(Matrix result, Matrix left, const DirectProduct& product) {
+    const RowList right = product.right;
+    Lookahead ahead = *product.ahead;
     for (int i = 0; i < right.dim; i += kWidth * kLanes) {
       Vec sums[kRows * kWidth];
 #pragma GCC unroll 16
@@ -99,7 +108,7 @@ struct DirectValues {
         store(hn::Add(load(to), sums[at]), to);
       }
     }
-    lookahead = ahead;
+    *product.ahead = ahead;
   }
 };
 
@@ -108,8 +117,7 @@ template <class Kernel, class T, int kRows = kDirectSums / 2>
 void run_direct_tiles(const DirectProduct& product, int row) {
   for (; row + kRows <= product.rows; row += kRows) {
     Kernel::template run<T, kRows, std::min(kMaxDirectWidth, kDirectSums / kRows)>(
-        corner(product.result, row, 0), corner(product.left, row, 0), product.right,
-        *product.ahead);
+        corner(product.result, row, 0), corner(product.left, row, 0), product);
   }
   if constexpr (kRows > 1) run_direct_tiles<Kernel, T, kRows / 2>(product, row);
 }

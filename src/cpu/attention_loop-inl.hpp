@@ -179,8 +179,14 @@ class AttentionLoop {
   }
 
   void look_ahead(const BlockRows& rows) {
+    bool in_pairs = false;
+#if HWY_TARGET == HWY_AVX3
+    in_pairs = query_pairs_ && scores_in_bf16();
+#endif
+    const int depth = padded_ + padded_ / (in_pairs ? 2 : 1);  // of both products
+    // A staged block needs L1 for its panel. The other targets have not been timed with it.
     ahead_ = Lookahead({rows.in_order.data(), rows.found}, dim_ * static_cast<int>(size_of(dtype_)),
-                       2 * tile_.rows() * kBlockKeys * (padded_ / kLanes));
+                       tile_.rows() * kBlockKeys * depth / kLanes, /*into_l1=*/direct_ && in_pairs);
   }
 
   template <class Visibility>
@@ -215,9 +221,7 @@ class AttentionLoop {
     const KeyRange staged = all_columns.whole_vectors();
 #if HWY_TARGET == HWY_AVX3
     if (query_pairs_ && scores_in_bf16()) {
-      RowList pairs = list(block.keys, staged, 0, dim_ / 2);
-      pairs.dtype = DType::kF32;  // which is moved bit for bit
-      score_panels<PairProduct>(*query_pairs_, pairs, staged.begin);
+      score_panels<PairProduct>(*query_pairs_, key_pairs(block, staged), staged.begin);
       return;
     }
 #endif
@@ -240,9 +244,17 @@ class AttentionLoop {
   void score_directly(const BlockRows& block) {
     const auto whole_tiles = [](KeyRange seen) { return seen.rounded_out(kMaxDirectWidth); };
     for_each_run(whole_tiles, [&](int row, int rows, KeyRange columns) {
-      multiply_directly<DirectScores>({corner(logits_, row, columns.begin),
-                                       corner(queries_, row, 0), rows,
-                                       list(block.keys, columns, 0, dim_), &ahead_});
+#if HWY_TARGET == HWY_AVX3
+      if (scores_in_bf16()) {
+        return run_direct_tiles<DirectScores<PairProduct>, float>(
+            {corner(logits_, row, columns.begin), corner(*query_pairs_, row, 0), rows,
+             key_pairs(block, columns), &ahead_, scale_},
+            0);
+      }
+#endif
+      multiply_directly<DirectScores<FloatInputs>>({corner(logits_, row, columns.begin),
+                                                    corner(queries_, row, 0), rows,
+                                                    list(block.keys, columns, 0, dim_), &ahead_});
     });
   }
 
@@ -274,7 +286,14 @@ class AttentionLoop {
 
 #if HWY_TARGET == HWY_AVX3
   bool scores_in_bf16() const {
-    return (amx_ || query_pairs_) && !direct_ && q_.dtype == DType::kBF16 && dtype_ == DType::kBF16;
+    return (query_pairs_ || (amx_ && !direct_)) && q_.dtype == DType::kBF16 &&
+           dtype_ == DType::kBF16;
+  }
+
+  RowList key_pairs(const BlockRows& block, KeyRange columns) const {
+    RowList pairs = list(block.keys, columns, 0, dim_ / 2);
+    pairs.dtype = DType::kF32;  // which is moved bit for bit
+    return pairs;
   }
 
   // Calls `body(first row, rows)` for each strip in which some row sees the block.

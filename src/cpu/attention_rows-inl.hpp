@@ -69,11 +69,12 @@ class Lookahead {
  public:
   Lookahead() = default;
   /// The last row is asked for after about `work` multiply-adds of vectors.
-  Lookahead(std::span<const void* const> rows, int row_bytes, int work)
+  Lookahead(std::span<const void* const> rows, int row_bytes, int work, bool into_l1 = false)
       : next_(rows.data()),
         end_(next_ + rows.size()),
         row_bytes_(row_bytes),
-        work_per_row_(work / std::max(1, static_cast<int>(rows.size()))) {}
+        work_per_row_(work / std::max(1, static_cast<int>(rows.size()))),
+        into_l1_(into_l1) {}
 
   HWY_INLINE void keep_pace(int work) {
     if (next_ == end_) return;
@@ -89,7 +90,7 @@ class Lookahead {
     const auto* line = static_cast<const std::byte*>(*next_++);
     const auto* const end = line + row_bytes_;
     line -= reinterpret_cast<std::uintptr_t>(line) % kCacheLineBytes;
-    for (; line < end; line += kCacheLineBytes) prefetch(line);
+    for (; line < end; line += kCacheLineBytes) into_l1_ ? prefetch_into_l1(line) : prefetch(line);
   }
 
   const void* const* next_ = nullptr;
@@ -97,6 +98,7 @@ class Lookahead {
   int row_bytes_ = 0;
   int work_per_row_ = 0;
   int credit_ = 0;
+  bool into_l1_ = false;
 };
 
 struct RowList {

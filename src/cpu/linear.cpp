@@ -76,7 +76,7 @@ HWY_NOINLINE void multiply_tile(const Tile<Product>& tile) {
     for (int step = 0; step < tile.steps; ++step, ahead += tile.ahead.step_bytes) {
       for (int panel = 0; panel * kPanelOutputs < kVectors * kLanes; ++panel) {
         if constexpr (kStreams) {
-          __builtin_prefetch(weights + panel * tile.panel_stride + kStreamLead);
+          prefetch_into_l1(weights + panel * tile.panel_stride + kStreamLead);
         } else {
           prefetch(ahead + panel * tile.ahead.panel_bytes);
         }

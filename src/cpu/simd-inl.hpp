@@ -176,6 +176,7 @@ inline void store_row(const float* from, int count, Elements to) {
 
 /// Asks for a line to be brought into L2. Any address will do.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+HWY_INLINE void prefetch_into_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 /// Rows of one head lie too far apart for the hardware to foresee.
 HWY_INLINE void prefetch_row(Elements row, int count) {
