@@ -28,6 +28,13 @@ class RingUpdates {
     count_ = 0;
   }
 
+  /// So that their misses overlap, instead of following each other.
+  void prefetch_entries(int count) const {
+    for (int index = 0; index < count; ++index) {
+      prefetch_row(floats_at(ring() + RingEntry(call_, slot_, head_, index).u), call_.ring.width);
+    }
+  }
+
   /// Takes up the first `pending` entries, which must fit.
   void hold(int pending) {
     for (int index = 0; index < pending; ++index) add(index);

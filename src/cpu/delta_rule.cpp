@@ -42,8 +42,13 @@ class HeadTask {
     head_ = head;
     if (mixer_ != nullptr) norm_.emplace(mixer_->norm, call_.value_dim);
     const PoolState resumed(call_, sequence.resume_slot, head);
+    for (int row = 0; row < std::min(TokenStep::kRowsAhead, resumed.rows) && !sequence.fresh;
+         ++row) {
+      prefetch_row(resumed.row(row), resumed.columns);
+    }
     ring_ = RingStep::of(call_, index, sequence, head);
     updates_.start(sequence.slot, head);
+    updates_.prefetch_entries(ring_.pending + (ring_.appends ? 1 : 0));
     reader_.start(sequence, head);
     if (ring_.appends && !sequence.speculative && fits_pool()) {
       defer_token(sequence, resumed);
@@ -51,8 +56,10 @@ class HeadTask {
       defer_tokens_on_copy(sequence, resumed);
     } else if (!sequence.speculative && sequence.length >= kMinChunkedTokens) {
       run_chunks(sequence, resumed);
-    } else if (can_stay_in_pool(sequence)) {
+    } else if (can_stay_in_pool(sequence) && ring_.pending == 0) {
       run_tokens_in_pool(sequence, resumed);
+    } else if (can_stay_in_pool(sequence) && can_fold_in_pool(sequence)) {
+      fold_token(sequence, resumed);
     } else {
       run_tokens_on_copy(sequence, resumed);
     }
@@ -75,8 +82,11 @@ class HeadTask {
       if (slot_after(sequence, t) < 0) return false;
     }
     return !sequence.fresh && (sequence.length == 1 || call_.state.dtype == DType::kF32) &&
-           fits_pool() && ring_.pending == 0 &&
-           !saves_checkpoints(call_.sequences, index_, sequence);
+           fits_pool() && !saves_checkpoints(call_.sequences, index_, sequence);
+  }
+
+  bool can_fold_in_pool(const Sequence& sequence) const {
+    return sequence.length == 1 && call_.state.dtype == DType::kF32 && ring_.pending <= kFoldPeriod;
   }
 
   void start_copy(const Sequence& sequence, const PoolState& resumed, bool keys_last) {
@@ -165,6 +175,12 @@ class HeadTask {
       token.peek(resumed, updates_);
       token.append(updates_, ring_.first_entry);
     });
+  }
+
+  // The decode step in which it is this head's turn to write.
+  void fold_token(const Sequence& sequence, const PoolState& resumed) {
+    updates_.hold(ring_.pending);
+    for_each_chunk(sequence, [&](int /*done*/) { TokenStep(chunk_, 0).fold(resumed, updates_); });
   }
 
   void defer_tokens_on_copy(const Sequence& sequence, const PoolState& resumed) {

@@ -18,6 +18,9 @@ namespace attnkit::cpu::HWY_NAMESPACE {
 
 class TokenStep {
  public:
+  /// How far a step prefetches. The first rows are left to the caller, who knows them sooner.
+  static constexpr int kRowsAhead = 2 * kRowBlock;
+
   TokenStep(const Chunk& chunk, int token)
       : shape_(chunk.shape),
         k_(chunk.k[token]),
@@ -34,7 +37,9 @@ class TokenStep {
 
   /// Both states have the padded shape and one type, and may be the same.
   void apply(Elements old_state, Elements new_state, std::int64_t stride, bool keys_last) {
-    run<true>(old_state, new_state, stride, keys_last, nullptr);
+    old_state.visit([&]<class T>(const T* from) {
+      run<Pass::kUpdate>(from, static_cast<T*>(new_state.data), stride, keys_last, nullptr);
+    });
   }
 
   void apply(const WorkingState& state) {
@@ -44,7 +49,16 @@ class TokenStep {
 
   /// Finds u and the output from a state that lacks `updates`, and leaves it as it is.
   void peek(const PoolState& state, const RingUpdates& updates) {
-    run<false>(state.data, state.data, state.stride, state.keys_last, &updates);
+    state.data.visit([&]<class T>(const T* from) {
+      run<Pass::kPeek>(from, static_cast<T*>(state.data.data), state.stride, state.keys_last,
+                       &updates);
+    });
+  }
+
+  /// Applies `updates` and then the token. The state is fp32, since it holds the result in between.
+  void fold(const PoolState& state, const RingUpdates& updates) {
+    auto* data = static_cast<float*>(state.data.data);
+    run<Pass::kFold>(data, data, state.stride, state.keys_last, &updates);
   }
 
   void append(const RingUpdates& ring, int index) const {
@@ -52,25 +66,23 @@ class TokenStep {
   }
 
  private:
-  template <bool kWrites>
-  void run(Elements old_state, Elements new_state, std::int64_t stride, bool keys_last,
-           const RingUpdates* updates) {
-    old_state.visit([&]<class T>(const T* from) {
-      T* to = static_cast<T*>(new_state.data);
-      if (keys_last) {
-        for (int value = 0; value < shape_.values; value += kRowBlock) {
-          update_rows<kWrites>(from + value * stride, to + value * stride, stride, value, updates);
-        }
-      } else {
-        for (int value = 0; value < shape_.values; value += kStripValues) {
-          update_strip<kWrites>(from + value, to + value, stride, value, updates);
-        }
+  enum class Pass : std::uint8_t { kUpdate, kPeek, kFold };
+
+  template <Pass kPass, class T>
+  void run(const T* from, T* to, std::int64_t stride, bool keys_last, const RingUpdates* updates) {
+    if (keys_last) {
+      for (int value = 0; value < shape_.values; value += kRowBlock) {
+        update_rows<kPass>(from + value * stride, to + value * stride, stride, value, updates);
       }
-    });
+    } else {
+      for (int value = 0; value < shape_.values; value += kStripValues) {
+        update_strip<kPass>(from + value, to + value, stride, value, updates);
+      }
+    }
   }
 
   // kRowBlock value channels, with keys along the lanes.
-  template <bool kWrites, class T>
+  template <Pass kPass, class T>
   void update_rows(const T* from, T* to, std::int64_t stride, int value,
                    const RingUpdates* updates) {
     const int keys = shape_.keys;
@@ -80,11 +92,13 @@ class TokenStep {
     for (int i = 0; i < keys; i += kLanes) {
       Vec s[kRowBlock];
       for (int r = 0; r < kRowBlock; ++r) {
-        prefetch(from + (r + 2 * kRowBlock) * stride + i);
+        // In the order of memory, which serves that faster than rows side by side.
+        prefetch_into_l1(from + kRowsAhead * stride + i * kRowBlock + r * kLanes);
         s[r] = load(from + r * stride + i);
       }
-      if constexpr (!kWrites) updates->apply_to_rows(s, value, i);
+      if constexpr (kPass != Pass::kUpdate) updates->apply_to_rows(s, value, i);
       for (int r = 0; r < kRowBlock; ++r) {
+        if constexpr (kPass == Pass::kFold) store(s[r], to + r * stride + i);
         with_k[r] = hn::MulAdd(s[r], load(&decayed_k_[i]), with_k[r]);
         with_q[r] = hn::MulAdd(s[r], load(&decayed_q_[i]), with_q[r]);
       }
@@ -95,7 +109,7 @@ class TokenStep {
       output_[value + r] = hn::GetLane(hn::MulAdd(splat(k_dot_q_), u[r], total(with_q[r])));
       u_[value + r] = hn::GetLane(u[r]);
     }
-    if constexpr (!kWrites) return;
+    if constexpr (kPass == Pass::kPeek) return;
     for (int i = 0; i < keys; i += kLanes) {
       const Vec k = load(k_ + i);
       const Vec decay = load(decay_ + i);
@@ -107,7 +121,7 @@ class TokenStep {
   }
 
   // kStripValues value channels, which lie along the lanes.
-  template <bool kWrites, class T>
+  template <Pass kPass, class T>
   void update_strip(const T* from, T* to, std::int64_t stride, int value,
                     const RingUpdates* updates) {
     const int keys = shape_.keys;
@@ -120,8 +134,9 @@ class TokenStep {
         prefetch(from + key * stride + kStripValues + c * kLanes);
         s[c] = load(from + key * stride + c * kLanes);
       }
-      if constexpr (!kWrites) updates->apply_to_strip(s, value, key);
+      if constexpr (kPass != Pass::kUpdate) updates->apply_to_strip(s, value, key);
       for (int c = 0; c < kTileVectors; ++c) {
+        if constexpr (kPass == Pass::kFold) store(s[c], to + key * stride + c * kLanes);
         with_k[c] = hn::MulAdd(s[c], splat(decayed_k_[key]), with_k[c]);
         with_q[c] = hn::MulAdd(s[c], splat(decayed_q_[key]), with_q[c]);
       }
@@ -133,7 +148,7 @@ class TokenStep {
       store(hn::MulAdd(splat(k_dot_q_), u[c], with_q[c]), output_ + at);
       store(u[c], &u_[at]);
     }
-    if constexpr (!kWrites) return;
+    if constexpr (kPass == Pass::kPeek) return;
     for (int key = 0; key < keys; ++key) {
       const Vec k = splat(k_[key]);
       const Vec decay = splat(decay_[key]);
