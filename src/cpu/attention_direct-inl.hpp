@@ -1,5 +1,5 @@
-// Products of a few rows with keys or values that are read where they lie and widened in registers.
-// Staging them first would cost more than these products do.
+// Products of a few rows with keys or values that are read where they lie. Staging them first would
+// cost more than these products do.
 #if defined(ATTNKIT_CPU_ATTENTION_DIRECT_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ATTNKIT_CPU_ATTENTION_DIRECT_INL
 #undef ATTNKIT_CPU_ATTENTION_DIRECT_INL

@@ -160,6 +160,14 @@ class AttentionLoop {
  private:
   static_assert(kPanelChannels == kBlockKeys, "one panel serves keys and values");
 
+  bool scores_in_pairs() const {
+#if HWY_TARGET == HWY_AVX3
+    return query_pairs_ && scores_in_bf16();
+#else
+    return false;
+#endif
+  }
+
   void stage_queries() {
     for (int row = 0; row < tile_.rows(); ++row) {
       const Elements given = tile_.in(q_, row);
@@ -179,12 +187,9 @@ class AttentionLoop {
   }
 
   void look_ahead(const BlockRows& rows) {
-    bool in_pairs = false;
-#if HWY_TARGET == HWY_AVX3
-    in_pairs = query_pairs_ && scores_in_bf16();
-#endif
+    const bool in_pairs = scores_in_pairs();
     const int depth = padded_ + padded_ / (in_pairs ? 2 : 1);  // of both products
-    // A staged block needs L1 for its panel. The other targets have not been timed with it.
+    // A staged block needs L1 for its panel.
     ahead_ = Lookahead({rows.in_order.data(), rows.found}, dim_ * static_cast<int>(size_of(dtype_)),
                        tile_.rows() * kBlockKeys * depth / kLanes, /*into_l1=*/direct_ && in_pairs);
   }
@@ -220,7 +225,7 @@ class AttentionLoop {
   void score_staged(const BlockRows& block, KeyRange all_columns) {
     const KeyRange staged = all_columns.whole_vectors();
 #if HWY_TARGET == HWY_AVX3
-    if (query_pairs_ && scores_in_bf16()) {
+    if (scores_in_pairs()) {
       score_panels<PairProduct>(*query_pairs_, key_pairs(block, staged), staged.begin);
       return;
     }
@@ -245,7 +250,7 @@ class AttentionLoop {
     const auto whole_tiles = [](KeyRange seen) { return seen.rounded_out(kMaxDirectWidth); };
     for_each_run(whole_tiles, [&](int row, int rows, KeyRange columns) {
 #if HWY_TARGET == HWY_AVX3
-      if (scores_in_bf16()) {
+      if (scores_in_pairs()) {
         return run_direct_tiles<DirectScores<PairProduct>, float>(
             {corner(logits_, row, columns.begin), corner(*query_pairs_, row, 0), rows,
              key_pairs(block, columns), &ahead_, scale_},

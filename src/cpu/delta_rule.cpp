@@ -42,10 +42,7 @@ class HeadTask {
     head_ = head;
     if (mixer_ != nullptr) norm_.emplace(mixer_->norm, call_.value_dim);
     const PoolState resumed(call_, sequence.resume_slot, head);
-    for (int row = 0; row < std::min(TokenStep::kRowsAhead, resumed.rows) && !sequence.fresh;
-         ++row) {
-      prefetch_row(resumed.row(row), resumed.columns);
-    }
+    if (!sequence.fresh) resumed.prefetch_rows(TokenStep::kRowsAhead);
     ring_ = RingStep::of(call_, index, sequence, head);
     updates_.start(sequence.slot, head);
     updates_.prefetch_entries(ring_.pending + (ring_.appends ? 1 : 0));

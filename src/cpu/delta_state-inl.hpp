@@ -36,6 +36,10 @@ struct PoolState {
         columns(keys_last ? call.key_dim : call.value_dim) {}
 
   Elements row(int index) const { return data + index * stride; }
+
+  void prefetch_rows(int count) const {
+    for (int index = 0; index < std::min(count, rows); ++index) prefetch_row(row(index), columns);
+  }
 };
 
 class WorkingState {

@@ -92,7 +92,7 @@ class TokenStep {
     for (int i = 0; i < keys; i += kLanes) {
       Vec s[kRowBlock];
       for (int r = 0; r < kRowBlock; ++r) {
-        // In the order of memory, which serves that faster than rows side by side.
+        // Memory serves one run faster than several rows, and a pool's rows seldom have gaps.
         prefetch_into_l1(from + kRowsAhead * stride + i * kRowBlock + r * kLanes);
         s[r] = load(from + r * stride + i);
       }

@@ -124,7 +124,7 @@ class GroupTask {
       const int count = block.count;
       block = next_block(entries);
       const Block upcoming = block.count > 0 ? block : next_block(following);
-      // Well before either form's products end.
+      // The last row is asked for well before the products end, in either form.
       Lookahead ahead(upcoming.listed(), latent_row_bytes(call_.cache),
                       heads_ * count * call_.cache.latent / kLanes);
       staged_.score(logits_, ahead);

@@ -89,6 +89,7 @@ class PairedBlock {
       const auto copy_part = [&](const Rows& q, int count, int first) {
         copy_as_bf16(address_of(q, row, first_head + i), q.dtype, count, halves_of(to) + first);
       };
+      to[depth_ - 1] = 0;  // after an odd latent, neither copy may reach the last half
       copy_part(call_.q_latent, call_.cache.latent, 0);
       copy_part(call_.q_rotary, call_.cache.rotary, call_.cache.latent);
     });
@@ -138,6 +139,7 @@ class PairedBlock {
   using Row = BlockScaledRow;
   static constexpr int kStripPairs = Row::kBlock / 2;
   static constexpr int kPanelChannels = kTileVectors * kLanes;
+  static_assert(Row::kBlock % kPanelChannels == 0, "a panel has one scale for each key");
 
   void widen_panel(int first, int columns) const {
     const float* scales = scales_[first / Row::kBlock];

@@ -11,9 +11,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace attnkit::cpu::HWY_NAMESPACE {
 
-/// A processor with AMX keeps to fp32, because pairs have not been timed there.
 inline bool multiplies_pairs(Target target, DType queries, DType cache) {
-  const auto fits = [](DType dtype) { return dtype != DType::kF32 && dtype != DType::kF16; };
+  const auto fits = [](DType dtype) {
+    return dtype == DType::kBF16 || dtype == DType::kF8E4M3 || dtype == DType::kU8;
+  };
   return target == Target::kAvx512Bf16 && fits(queries) && fits(cache);
 }
 

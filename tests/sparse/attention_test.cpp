@@ -358,7 +358,7 @@ std::vector<AttentionCase> other_cases() {
 std::vector<AttentionCase> pair_cases() {
   const Setting odd{.batch = mixed_batch(), .layout = Layout::kUnaligned, .cpu_only = true};
   std::vector<AttentionCase> cases;
-  for (const auto& [latent, rotary] : {std::pair{1, 2}, {37, 6}, {129, 30}, {512, 64}}) {
+  for (const auto& [latent, rotary] : {std::pair{1, 2}, {37, 6}, {39, 64}, {129, 30}, {512, 64}}) {
     const std::string size = std::to_string(latent);
     AttentionCase c{"Bf16Latent" + size, odd, 61, 19, kBF16, Lists::kHoles, kBF16, latent, rotary};
     cases.push_back(c);

@@ -23,7 +23,8 @@ constexpr int kLongContext = 8192;
 constexpr double kLongestCallUs = 1e5;
 constexpr double kLeastRecordingUs = 100;
 constexpr double kMostRepeats = 16;
-// A call too slow to go through its copies in this time is bound by arithmetic, and needs fewer.
+// Calls rotate through no more copies than their products take this long for, or a sweep takes
+// hours.
 constexpr double kLongestCpuRoundUs = 1e4;
 
 struct Plan {
