@@ -33,6 +33,21 @@ int part_count(const SparseAttentionCall& call) {
 }
 
 // Some heads of one row.
+KeyRange entries_of(const SparseAttentionCall& call, int part) {
+  const int size = round_up(ceil_div(call.indices.k, part_count(call)), kListedKeys);
+  return {part * size, std::min((part + 1) * size, call.indices.k)};
+}
+
+// A short context leaves most parts without keys. The first is kept, as the others merge into it.
+bool is_skipped(const SparseAttentionCall& call, int row, int part) {
+  if (part == 0) return false;
+  const SparseAttentionCall::Reach reach = call.reach(row);
+  for (KeyRange entries = entries_of(call, part); !entries.empty(); ++entries.begin) {
+    if (call.locate(reach, call.indices.row(row)[entries.begin]).valid()) return false;
+  }
+  return true;
+}
+
 struct HeadGroup {
   int row;
   int first;
@@ -72,15 +87,17 @@ class GroupTask {
         part_(arena, most_heads_, call.cache.latent) {}
 
   void run_part(const HeadGroup& group, int part, const RunningSoftmax& softmax) {
+    if (is_skipped(call_, group.row, part)) return;
     start(group);
-    attend(entries_of(part), {}, softmax);
+    attend(entries_of(call_, part), {}, softmax);
   }
 
   void run_whole(const HeadGroup& group) {
     start(group);
-    attend(entries_of(0), entries_of(1), whole_);
+    attend(entries_of(call_, 0), entries_of(call_, 1), whole_);
     for (int part = 1; part < part_count(call_); ++part) {
-      attend(entries_of(part), entries_of(part + 1), part_);
+      if (is_skipped(call_, group.row, part)) continue;
+      attend(entries_of(call_, part), entries_of(call_, part + 1), part_);
       merge_heads(group, whole_, part_);
     }
     write_output(call_, group, whole_);
@@ -99,11 +116,6 @@ class GroupTask {
     list_ = call_.indices.row(group.row);
     reach_ = call_.reach(group.row);
     if (reach_.end != 0) staged_.set_queries(group.row, group.first, group.heads);
-  }
-
-  KeyRange entries_of(int part) const {
-    const int size = round_up(ceil_div(call_.indices.k, part_count(call_)), kListedKeys);
-    return {part * size, std::min((part + 1) * size, call_.indices.k)};
   }
 
   // The next keys among the entries that are left, which it shortens.
@@ -175,8 +187,10 @@ void run_tasks(const Threads& threads, Step& step, const SparseAttentionCall& ca
   threads.parallel_for(groups, 1, [&](std::int64_t index, int /*thread*/) {
     const HeadGroup group(call, index);
     const RunningSoftmax whole = partial(index * parts);
-    for (int part = 1; part < parts; ++part)
+    for (int part = 1; part < parts; ++part) {
+      if (is_skipped(call, group.row, part)) continue;
       merge_heads(group, whole, partial(index * parts + part));
+    }
     write_output(call, group, whole);
   });
 }

@@ -311,10 +311,14 @@ std::vector<AttentionCase> other_cases() {
   const BatchShape few = decode_batch(2, 300, 2);
   const Setting long_graph{.batch = {{{2, kLongContext - 2}}}, .gpu_only = true, .graph = true};
   const Setting far{{{{130, 20}}}, 64, Layout::kPlain, Twin::kFar};
+  const Setting cut_on_cpu{
+      .batch = decode_batch(5, 1200), .twin = Twin::kThreads, .cpu_only = true};
   const std::vector<double> extremes{0x1p-70, 0x1p15, 0x1p70, 1};
   std::vector<AttentionCase> cases = {
       {"KOf1", {mixed}, 1},
       {"LargeK", {{{{1, 5000}}}}, 4099, 8},
+      {"PartsWithoutKeys", cut_on_cpu, 1100, 8, kF32, Lists::kHoles, kF32, 32, 8},
+      {"ShortListsInParts", cut_on_cpu, 4000, 8, kF32, Lists::kSelected, kF32, 32, 8},
       {"Prefill", {{{{90, 0}}}, 64, Layout::kPlain, Twin::kThreads}, 40, 20},
       {"F16", {few}, 150, 16, kF16, Lists::kHoles, kF16},
       {"F16Heads64", {few}, 150, 64, kF16, Lists::kSelected, kF16},
