@@ -51,7 +51,7 @@ struct WidenedProduct : FloatInputs {
 };
 
 #if HWY_TARGET == HWY_AVX3
-/// bf16 pairs times bf16 pairs, for Target::kAvx512Bf16 only.
+/// bf16 pairs times bf16 pairs, from Target::kAvx512Bf16 on.
 struct PairProduct {
   using Input = Bf16;
   using Weight = Bf16;

@@ -10,7 +10,7 @@ enum class Target : std::uint8_t {
   kBaseline,  // whatever the compiler may assume: NEON on 64-bit Arm
   kAvx2,
   kAvx512,
-  kAvx512Bf16,  // kAvx512, with bf16 dot products in projections and attention's scores
+  kAvx512Bf16,  // kAvx512, with bf16 dot products in projections and in scores
   kAmx,         // kAvx512Bf16, with tiles in projections and attention
 };
 
