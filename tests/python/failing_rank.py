@@ -54,3 +54,7 @@ try:
     layer(np.ones(shape, np.float32), cache)
 except (ValueError, RuntimeError, TimeoutError) as error:
     os.write(1, f"rank {rank} got {error!r}\n".encode())
+if library == "gloo":
+    # Gloo's thread may still be freeing the failed collective while Python shuts down. That aborts
+    # with plain torch too, and torchrun then kills the other rank before it has printed.
+    os._exit(0)
