@@ -24,24 +24,6 @@ struct DirectProduct {
   float pair_scale = 1;
 };
 
-/// Leaves the total of vector i in place i of `totals`, which has room for whole vectors.
-template <int kCount, int kSpread = kLanes>
-HWY_INLINE void store_totals(const Vec (&sums)[kCount], float* totals) {
-  if constexpr (kSpread == 1) {
-    for (int i = 0; i < kCount; ++i) store(sums[i], totals + i * kLanes);
-  } else {
-#if HWY_TARGET != HWY_SCALAR
-    Vec folded[ceil_div(kCount, 2)];
-    for (int i = 0; i < kCount; i += 2) {
-      const Vec upper = sums[std::min(i + 1, kCount - 1)];
-      folded[i / 2] =
-          hn::Add(hn::ConcatEven(kFloats, upper, sums[i]), hn::ConcatOdd(kFloats, upper, sums[i]));
-    }
-    store_totals<ceil_div(kCount, 2), kSpread / 2>(folded, totals);
-#endif
-  }
-}
-
 /// result[row][key] = left[row] . right[key], for a multiple of kMaxDirectWidth keys.
 template <class Product>
 struct DirectScores {

@@ -78,17 +78,20 @@ void multiply(const MatrixProduct& product) {
       list_register_tiles<Product>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   for (int column = 0; column < product.columns; column += kTileVectors * kLanes) {
     const int vectors = std::min(kTileVectors, (product.columns - column) / kLanes);
-    for (int row = 0; row < product.rows;) {
+    int row = 0;
+    const auto run = [&](const auto& tile, int rows) {
+      if (product.ahead != nullptr) product.ahead->keep_pace(rows * vectors * product.depth);
+      tile(product, row, column);
+      row += rows;
+    };
+    while (vectors == 1 && product.rows - row >= kTallRows) {
+      run(&multiply_register_tile<Product, kTallRows, 1>, kTallRows);
+    }
+    while (row < product.rows) {
       // The last two tiles are evened out, as a low one cannot hide the latency of its sums.
       const int left = product.rows - row;
-      const bool tall = vectors == 1 && left >= kTallRows;
-      const int rows = tall                ? kTallRows
-                       : left <= kTileRows ? left
-                                           : std::min(kTileRows, ceil_div(left, 2));
-      if (product.ahead != nullptr) product.ahead->keep_pace(rows * vectors * product.depth);
-      (tall ? &multiply_register_tile<Product, kTallRows, 1>
-            : kTiles[(rows - 1) * kTileVectors + vectors - 1])(product, row, column);
-      row += rows;
+      const int rows = left <= kTileRows ? left : std::min(kTileRows, ceil_div(left, 2));
+      run(kTiles[(rows - 1) * kTileVectors + vectors - 1], rows);
     }
   }
 }

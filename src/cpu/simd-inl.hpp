@@ -52,6 +52,24 @@ HWY_INLINE Vec total(Vec value) { return hn::SumOfLanes(kFloats, value); }
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, kFloats, to); }
 
+/// Leaves the total of vector i in place i of `totals`, which has room for whole vectors.
+template <int kCount, int kSpread = kLanes>
+HWY_INLINE void store_totals(const Vec (&sums)[kCount], float* totals) {
+  if constexpr (kSpread == 1) {
+    for (int i = 0; i < kCount; ++i) store(sums[i], totals + i * kLanes);
+  } else {
+#if HWY_TARGET != HWY_SCALAR
+    Vec folded[ceil_div(kCount, 2)];
+    for (int i = 0; i < kCount; i += 2) {
+      const Vec upper = sums[std::min(i + 1, kCount - 1)];
+      folded[i / 2] =
+          hn::Add(hn::ConcatEven(kFloats, upper, sums[i]), hn::ConcatOdd(kFloats, upper, sums[i]));
+    }
+    store_totals<ceil_div(kCount, 2), kSpread / 2>(folded, totals);
+#endif
+  }
+}
+
 HWY_INLINE Vec load(const Bf16* from) {
   const hn::Rebind<std::uint16_t, FloatTag> halves;
   const auto bits = hn::LoadU(halves, reinterpret_cast<const std::uint16_t*>(from));

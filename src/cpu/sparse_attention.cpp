@@ -32,7 +32,6 @@ int part_count(const SparseAttentionCall& call) {
   return std::clamp(call.indices.k / kMinPartEntries, 1, kMaxParts);
 }
 
-// Some heads of one row.
 KeyRange entries_of(const SparseAttentionCall& call, int part) {
   const int size = round_up(ceil_div(call.indices.k, part_count(call)), kListedKeys);
   return {part * size, std::min((part + 1) * size, call.indices.k)};
@@ -48,6 +47,7 @@ bool is_skipped(const SparseAttentionCall& call, int row, int part) {
   return true;
 }
 
+// Some heads of one row.
 struct HeadGroup {
   int row;
   int first;

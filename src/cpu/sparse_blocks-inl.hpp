@@ -141,6 +141,7 @@ class PairedBlock {
   static constexpr int kPanelChannels = kTileVectors * kLanes;
   static_assert(Row::kBlock % kPanelChannels == 0, "a panel has one scale for each key");
 
+  // Whole vectors of one type, so it leaves out the checks that `widen` would make for each key.
   void widen_panel(int first, int columns) const {
     const float* scales = scales_[first / Row::kBlock];
     const Matrix keys = keys_;

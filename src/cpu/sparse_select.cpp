@@ -10,7 +10,6 @@
 #define HWY_TARGET_INCLUDE "cpu/sparse_select.cpp"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
-#include "cpu/attention_direct-inl.hpp"
 #include "cpu/attention_product-inl.hpp"
 #include "cpu/sparse_pairs-inl.hpp"
 #include "cpu/sparse_rows-inl.hpp"
