@@ -118,6 +118,24 @@ void add_batches(Cases& cases) {
   }
 }
 
+// Hopper's last tile has 1, 31, 32, 33 or all of its keys, and the window's edge is at many places.
+void add_tile_edges(Cases& cases) {
+  const BatchShape batch{{{32, 97}, {32, 127}, {32, 128}, {32, 129}, {33, 0}, {64, 224}}};
+  for (const DType cache : {DType::kBF16, DType::kF8E4M3}) {
+    for (const int window : {97, 128, 130, 1000}) {
+      cases.push_back({.name = concat("tile_edges_", cache, "_window_", window),
+                       .batch = batch,
+                       .cache_dtype = cache,
+                       .heads = 4,
+                       .kv_heads = 1,
+                       .window = window,
+                       .extent = 128,
+                       .where = Where::kGpu,
+                       .gpu_kernel = "prefill"});
+    }
+  }
+}
+
 void add_long_contexts(Cases& cases) {
   const auto add = [&](const char* name, const BatchShape& batch, AttentionCase c = {}) {
     c.name = name;
@@ -174,9 +192,11 @@ void add_busy_prefills(Cases& cases) {
       {.name = "busy_window_48", .window = 48},
       {.name = "busy_page_1", .window = 200, .page_size = 1},
       {.name = "busy_fp8", .cache_dtype = DType::kF8E4M3},
+      {.name = "busy_fp8_window_48", .cache_dtype = DType::kF8E4M3, .window = 48},
+      {.name = "busy_window_512", .window = 512, .extent = 512},
       {.name = "busy_table", .dim = 64, .bias = Bias::kTable}};
   for (AttentionCase c : settings) {
-    for (const int group : {3, 8}) {
+    for (const int group : {3, 4, 8}) {
       c.batch = {{{1500, 0}, {1, 90}, {333, 70}}};
       c.kv_heads = 64 / group;
       c.heads = c.kv_heads * group;
@@ -195,6 +215,7 @@ Cases all_cases() {
   add_pools(cases);
   add_types(cases);
   add_batches(cases);
+  add_tile_edges(cases);
   add_long_contexts(cases);
   add_released_sizes(cases);
   add_busy_prefills(cases);

@@ -138,9 +138,9 @@ TEST_F(AttentionChoice, OtherGpusAndThePortableOptionUseMmaSync) {
   }
 }
 
-TEST_F(AttentionChoice, TmaBoxesNeverCrossAPage) {
+TEST_F(AttentionChoice, TmaBoxesCrossNeitherAPageNorAShortTilesEnd) {
   for (const auto& [page_size, box_rows] :
-       std::map<int, int>{{1, 0}, {7, 0}, {12, 0}, {8, 8}, {48, 16}, {128, 128}, {512, 128}}) {
+       std::map<int, int>{{1, 0}, {7, 0}, {12, 0}, {8, 8}, {48, 16}, {128, 32}, {512, 32}}) {
     EXPECT_EQ(route(attention_call(1, 500, page_size)).box_rows, box_rows) << page_size;
   }
 }
@@ -149,7 +149,7 @@ TEST_F(AttentionChoice, TmaServesASingleKvHead) {
   PagedAttentionCall call = attention_call(1, 500, 128);
   call.kv_heads = 1;
   call.cache.keys.head_stride = call.cache.values.head_stride = 0;
-  EXPECT_EQ(route(call).box_rows, 128);
+  EXPECT_EQ(route(call).box_rows, 32);
 }
 
 TEST_F(AttentionChoice, Fp8IsGatheredButStaysOnTensorCores) {
@@ -218,6 +218,17 @@ TEST(AttentionPlan, SpreadRowsFillTheTileWithEachWarpsPositionsEightApart) {
   }
 }
 
+TEST(AttentionPlan, AReleasedWindowTakesFourTilesAndAShortOne) {
+  Plan plan{.call = attention_call(1, 8192), .group = 4};
+  plan.call.window = 512;
+  for (int token = 512; token < 8192; token += kPrefillRows / plan.group) {
+    const Range keys = plan.hopper_keys({.sequence = {0, 8192}, .first_row = token * plan.group});
+    EXPECT_EQ(keys.size(), 4 * kHopperKeys + kHopperShortKeys);
+    EXPECT_FALSE(is_short_tile(keys.begin + 3 * kHopperKeys, keys.end));
+    EXPECT_TRUE(is_short_tile(keys.begin + 4 * kHopperKeys, keys.end));
+  }
+}
+
 TEST(AttentionPlan, PrefillTilesHoldEachQueryOnceAndReachItsKeys) {
   // The last sequence's keys are too many for its heads to go side by side.
   const std::vector<std::int32_t> offsets = {0, 130, 131, 131, 176};
@@ -232,6 +243,7 @@ TEST(AttentionPlan, PrefillTilesHoldEachQueryOnceAndReachItsKeys) {
     for (int work = 0; work < plan.prefill_work(plan.call.sequences.at(index)); ++work, ++tiles) {
       const RowTile tile = plan.prefill_tile(index, work);
       const Range keys = plan.prefill_keys(tile);
+      ASSERT_EQ(plan.hopper_keys(tile).begin, keys.begin - keys.begin % kHopperAlignment);
       for (int row = 0; row < kPrefillRows; ++row) {
         const Query query = plan.query(tile, row);
         if (!query.real) continue;

@@ -98,7 +98,7 @@ bool is_tiny_prompt(const PagedSequences& sequences) {
 }
 
 // A box is a run of keys that one page holds whole, wherever it lies in a tile.
-int box_rows(const KvPools& cache) { return std::gcd(cache.pages.page_size, kHopperKeys); }
+int box_rows(const KvPools& cache) { return std::gcd(cache.pages.page_size, kHopperAlignment); }
 
 const char* tma_declines(const KvPools& cache) {
   constexpr int kSwizzledRows = 8;

@@ -10,7 +10,8 @@
 
 namespace attnkit::cuda::attention {
 
-template <class T, int kDim>
+/// kSpreadPasses is that of seed_spread_rows, or 0 for rows in their natural order.
+template <class T, int kDim, int kSpreadPasses>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const HopperParams& params, Pipeline<kDim>& pipeline)
@@ -24,29 +25,30 @@ class Consumer {
   __device__ __forceinline__ void run() {
     unsigned task = 0;
     if (!begin_task(task)) return;
-    if (warpgroup() == 1) pass_turn();
-    start_scores(task, 0, seed_scores(0));
-    await_scores<0>(0);
-    weigh_scores();
-    pack_weights();
+    with_scores([&](auto& scores) {
+      start_scores(scores, task, 0, seed_scores(scores, 0));
+      await_scores<0>(scores, 0);
+      weigh(scores);
+      pack_weights(scores);
+    });
 
     bool output_begun = false;
     unsigned step = 1;
     for (;; ++step) {
       first_key_ += kHopperKeys;
-      const bool new_task = first_key_ == end_key_;
+      const bool new_task = first_key_ >= end_key_;
       if (new_task && !begin_task(++task)) break;
-      const bool seeded = seed_scores(step);
-      await_turn();
-      start_scores(task, step, seeded);
-      start_output(step - 1, output_begun);
-      pass_turn();
-      await_scores<1>(step);
       const RunningSoftmax finished = softmax_;
       if (new_task) softmax_ = {};
-      const Rescale rescale = weigh_scores();
-      await_output(step - 1);
-      pack_weights();
+      Rescale rescale;
+      with_scores([&](auto& scores) {
+        start_scores(scores, task, step, seed_scores(scores, step));
+        start_output(step - 1, output_begun);
+        await_scores<1>(scores, step);
+        rescale = weigh(scores);
+        await_output(step - 1);
+        pack_weights(scores);
+      });
       if (new_task) {
         finish_task(task - 1, finished);
       } else if (rescale.needed) {
@@ -54,7 +56,6 @@ class Consumer {
       }
       output_begun = !new_task;
     }
-    if (warpgroup() == 0) await_turn();  // takes up the other's last pass
     start_output(step - 1, output_begun);
     await_output(step - 1);
     finish_task(task - 1, softmax_);
@@ -62,19 +63,11 @@ class Consumer {
 
  private:
   static constexpr int kKeyBlocks = kHopperKeys / kBlockSize;
+  static constexpr int kShortBlocks = kHopperShortKeys / kBlockSize;
   static constexpr int kDimBlocks = kDim / kBlockSize;
   static constexpr int kPanelBytes = kHopperKeys / tile::kTileSize * sizeof(tile::Tile);
 
   __device__ __forceinline__ int warpgroup() const { return warp_ / tile::kBlocks; }
-
-  // The warpgroups take turns at the tensor cores, so that one's softmax meets the other's
-  // products.
-  __device__ __forceinline__ void await_turn() const {
-    ptx::sync_threads(kFirstTurnBarrier + warpgroup(), kConsumers * kWarpgroup);
-  }
-  __device__ __forceinline__ void pass_turn() const {
-    ptx::arrive_threads(kFirstTurnBarrier + 1 - warpgroup(), kConsumers * kWarpgroup);
-  }
 
   // Says whether there is such a task.
   __device__ __forceinline__ bool begin_task(unsigned number) {
@@ -85,6 +78,9 @@ class Consumer {
     first_key_ = __shfl_sync(tile::kWholeWarp, task.keys.begin, 0);
     end_key_ = __shfl_sync(tile::kWholeWarp, task.keys.end, 0);
     first_position_ = __shfl_sync(tile::kWholeWarp, task.positions[0], 0);
+    first_biased_key_ = call_.bias.kind == BiasPart::Kind::kNone
+                            ? INT_MAX
+                            : first_position_ - call_.bias.extent + 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int slot = warp_ * kBlockSize + tile::pair_row(half);
@@ -111,68 +107,83 @@ class Consumer {
     if (params_.box_rows == 0) ptx::fence_async_proxy();  // the producer did not wait to do so
   }
 
+  // Calls `body` with as many blocks of scores as the current tile has.
+  template <class Body>
+  __device__ __forceinline__ void with_scores(const Body& body) {
+    is_short_tile(first_key_, end_key_) ? body(reinterpret_cast<Block(&)[kShortBlocks]>(scores_))
+                                        : body(scores_);
+  }
+
   // Waits for the keys, and says whether the scores now hold a bias.
-  __device__ __forceinline__ bool seed_scores(unsigned step) {
+  template <int kCount>
+  __device__ __forceinline__ bool seed_scores(Block (&scores)[kCount], unsigned step) {
     await_tile(pipeline_.key_buffers, step);
-    if (!within_extent(call_.bias, first_position_, first_key_ + kHopperKeys - 1)) return false;
+    if (first_key_ + kCount * kBlockSize <= first_biased_key_) return false;
     const auto& band = pipeline_.bands[step % 2];
-    if (!params_.spread) {
+    if constexpr (kSpreadPasses == 0) {
       const auto profiles = [&](int position, int column) {
         return band.octet(position - first_position_, column);
       };
-      seed_bias<T>(scores_, call_.bias, profiles, bias_rows_, positions_, first_key_, bias_unit_);
-    } else if (params_.plan.group == 8) {
-      seed_spread_rows<T, 1>(scores_, band, bias_rows_, warp_, bias_unit_);
+      seed_bias<T>(scores, call_.bias, profiles, bias_rows_, positions_, first_key_, bias_unit_);
     } else {
-      seed_spread_rows<T, 2>(scores_, band, bias_rows_, warp_, bias_unit_);
+      seed_spread_rows<T, kSpreadPasses>(scores, band, bias_rows_, warp_, bias_unit_);
     }
     return true;
   }
 
-  __device__ __forceinline__ void start_scores(unsigned task, unsigned step, bool seeded) {
+  template <int kCount>
+  __device__ __forceinline__ void start_scores(Block (&scores)[kCount], unsigned task,
+                                               unsigned step, bool seeded) {
     const std::uint64_t queries =
         ptx::wgmma_descriptor(&pipeline_.queries[task % 2].tiles[0][warpgroup()]);
     const std::uint64_t keys = ptx::wgmma_descriptor(&pipeline_.keys[step % 2]);
-    tile::pin(scores_);
+    tile::pin(scores);
     ptx::wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < kDimBlocks; ++depth) {
       const int bytes = depth / tile::kBlocks * kPanelBytes + depth % tile::kBlocks * 32;
-      ptx::wgmma_m64n128k16<T>(scores_, queries + bytes / 16, keys + bytes / 16,
-                               seeded || depth > 0);
+      ptx::wgmma_from_shared<T>(scores, queries + bytes / 16, keys + bytes / 16,
+                                seeded || depth > 0);
     }
     ptx::wgmma_commit();
   }
 
-  template <int kPending>
-  __device__ __forceinline__ void await_scores(unsigned step) {
+  template <int kPending, int kCount>
+  __device__ __forceinline__ void await_scores(Block (&scores)[kCount], unsigned step) {
     ptx::wgmma_wait<kPending>();
-    tile::pin(scores_);
+    tile::pin(scores);
     pipeline_.key_buffers.release(step);
   }
 
-  __device__ __forceinline__ Rescale weigh_scores() {
-    mask(scores_, positions_, first_key_, call_.window);
-    const Rescale rescale = softmax_.weigh(scores_, to_log2_);
-    tile::pin(scores_);
+  template <int kCount>
+  __device__ __forceinline__ Rescale weigh(Block (&scores)[kCount]) {
+    mask(scores, positions_, first_key_, call_.window);
+    const Rescale rescale = softmax_.weigh(scores, to_log2_);
+    tile::pin(scores);
     return rescale;
   }
 
-  __device__ __forceinline__ void pack_weights() {
+  template <int kCount>
+  __device__ __forceinline__ void pack_weights(Block (&scores)[kCount]) {
 #pragma unroll
-    for (int block = 0; block < kKeyBlocks; ++block) {
-      weights_[block] = tile::pack<T>(scores_[block]);
-    }
+    for (int block = 0; block < kCount; ++block) weights_[block] = tile::pack<T>(scores[block]);
+    few_weights_ = kCount < kKeyBlocks;
   }
 
   __device__ __forceinline__ void start_output(unsigned step, bool accumulate) {
     await_tile(pipeline_.value_buffers, step);
+    few_weights_ ? add_values<kShortBlocks>(step, accumulate)
+                 : add_values<kKeyBlocks>(step, accumulate);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void add_values(unsigned step, bool accumulate) {
     const std::uint64_t values = ptx::wgmma_descriptor(&pipeline_.values[step % 2], kPanelBytes);
     tile::pin(output_);
     tile::pin(weights_);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int block = 0; block < kKeyBlocks; ++block) {
+    for (int block = 0; block < kCount; ++block) {
       ptx::wgmma_by_rows<T>(output_, weights_[block].pairs,
                             values + block * kBlockSize * tile::kRowPieces,
                             accumulate || block > 0);
@@ -198,11 +209,13 @@ class Consumer {
   int first_key_ = 0;  // of the current tile
   int end_key_ = 0;
   int first_position_ = 0;  // of the whole block
+  int first_biased_key_ = 0;
   int positions_[2] = {};
   BiasRow bias_rows_[2] = {};
   RunningSoftmax softmax_;
   Block scores_[kKeyBlocks] = {};
   Fragment weights_[kKeyBlocks] = {};
+  bool few_weights_ = false;  // they are a short tile's
   Block output_[kDimBlocks] = {};
 };
 

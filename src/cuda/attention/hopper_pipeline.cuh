@@ -13,11 +13,12 @@ constexpr int kWarpgroup = 128;
 constexpr int kConsumers = kPrefillRows / tile::kTileSize;  // warpgroups
 constexpr int kConsumerWarps = kPrefillRows / kBlockSize;
 static_assert(kPrefillRows == kWarpgroup && kHopperKeys == kWarpgroup,
-              "a thread of the producer looks after one query and one key");
+              "a thread of the producer looks after one or two queries, or keys");
 
 /// Hardware barriers, after the one of __syncthreads.
-constexpr int kProducerBarrier = 1;
-constexpr int kFirstTurnBarrier = 2;
+constexpr int kTicketBarrier = 1;
+constexpr int kWantedBarrier = 2;  // the feed of keys will soon need another task
+constexpr int kFoundBarrier = 3;
 
 struct HopperParams {
   CUtensorMap key_map;
@@ -29,7 +30,7 @@ struct HopperParams {
 
 /// A row tile as the consumers need it. The producer has the time to work this out.
 struct Task {
-  Range keys;  // in whole tiles; empty once the work has run out
+  Range keys;  // empty once the work has run out
   int positions[kPrefillRows];
   Destination destinations[kPrefillRows];
   alignas(16) BiasRow bias_rows[kPrefillRows][4];  // for each of the lanes that share a row
@@ -46,8 +47,9 @@ class DoubleBuffer {
   /// For the producer: waits until the buffer is free, and gives the barrier to arrive on.
   __device__ __forceinline__ ptx::Barrier& acquire(unsigned use) {
     emptied_[use % 2].wait(static_cast<int>(use / 2) + 1);  // a new barrier has passed phase -1
-    return filled_[use % 2];
+    return filled(use);
   }
+  __device__ __forceinline__ ptx::Barrier& filled(unsigned use) { return filled_[use % 2]; }
 
   __device__ __forceinline__ void wait(unsigned use) {
     filled_[use % 2].wait(static_cast<int>(use / 2));
@@ -70,6 +72,7 @@ struct Pipeline {
   Matrix<kHopperKeys, kDim> values[2];
   ProfileBand<kPrefillRows, kHopperKeys> bands[2];  // with the keys
   Task tasks[2];                                    // with the queries
+  RowTile found;                                    // for the feed of keys
   int tickets[2];
   DoubleBuffer query_buffers;
   DoubleBuffer key_buffers;

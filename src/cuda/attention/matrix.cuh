@@ -51,7 +51,7 @@ __device__ __forceinline__ void for_own_pieces(Visit visit) {
 /// The same in two rounds, since the compiler cannot tell that the stores leave the loads alone.
 template <int kCount, int kPieces, class Load, class Store>
 __device__ __forceinline__ void load_then_store(const Load& load, const Store& store) {
-  uint4 pieces[kCount * kPieces / kWarpLanes];
+  decltype(load(0, 0)) pieces[kCount * kPieces / kWarpLanes];
   for_own_pieces<kCount, kPieces>(
       [&, next = pieces](int row, int piece) mutable { *next++ = load(row, piece); });
   for_own_pieces<kCount, kPieces>(
@@ -118,20 +118,23 @@ template <class T, int kRows, int kDim>
 __device__ __forceinline__ void scatter_rows(const Block (&blocks)[kDim / kBlockSize],
                                              Matrix<kRows, kDim>& scratch, int first, void* own) {
 #pragma unroll
-  for (int octet = 0; octet < kDim / 8; ++octet) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint4& piece = scratch.piece(first + tile::pair_row(half), octet);
-      reinterpret_cast<std::uint32_t*>(&piece)[tile::lane_id() % 4] =
-          tile::pack<T>(blocks[octet / 2].pairs[2 * (octet % 2) + half]);
-    }
+  for (int block = 0; block < kDim / kBlockSize; ++block) {
+    tile::store(scratch.tiles[block / tile::kBlocks][first / tile::kTileSize],
+                first % tile::kTileSize / kBlockSize, block % tile::kBlocks,
+                tile::pack<T>(blocks[block]));
   }
   __syncwarp();
+  struct Move {
+    uint4 values;
+    uint4* row;
+  };
   load_then_store<kBlockSize, Matrix<kRows, kDim>::kPieces>(
-      [&](int row, int piece) { return scratch.piece(first + row, piece); },
-      [&](int row, int piece, uint4 values) {
-        uint4* to = pointer_of_lane(static_cast<uint4*>(own), row);
-        if (to != nullptr) __stwb(to + piece, values);
+      [&](int row, int piece) {
+        return Move{scratch.piece(first + row, piece),
+                    pointer_of_lane(static_cast<uint4*>(own), row)};
+      },
+      [&](int /*row*/, int piece, const Move& move) {
+        ptx::store_if(move.row != nullptr, move.row + piece, move.values);
       });
 }
 

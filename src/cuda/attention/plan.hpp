@@ -14,6 +14,9 @@ constexpr int kDecodeRows = 64;
 /// Keys per step of the loop.
 constexpr int kHopperKeys = 128;
 constexpr int kPortableKeys = 64;
+/// Hopper's tiles start at multiples of this, and a last one of so few keys takes a cheaper step.
+constexpr int kHopperAlignment = 32;
+constexpr int kHopperShortKeys = 32;
 /// Decode blocks that an SM holds, if its shared memory has room for them.
 constexpr int kDecodeBlocksPerSm = 3;
 constexpr int kDecodeSharedBytes = 73 * 1024;
@@ -40,6 +43,11 @@ struct Range {
   /// The aligned tiles of `size` that it touches.
   ATTNKIT_HOST_DEVICE Range tiles(int size) const { return {begin / size, ceil_div(end, size)}; }
 };
+
+/// Whether Hopper's tile at `key` is a short one.
+ATTNKIT_HOST_DEVICE bool is_short_tile(int key, int end_key) {
+  return end_key - key <= kHopperShortKeys;
+}
 
 /// Consecutive rows of the matrix that holds a sequence's queries for one KV head. That matrix has
 /// a row for each new token and each head of the group, token by token.
@@ -119,6 +127,12 @@ struct Plan {
   ATTNKIT_HOST_DEVICE Range prefill_keys(const RowTile& tile) const {
     const int last_row = real_rows(tile, kPrefillRows) - 1;
     return {call.first_key(query(tile, 0).position), query(tile, last_row).position + 1};
+  }
+
+  /// Hopper's tiles count from the start of this range.
+  ATTNKIT_HOST_DEVICE Range hopper_keys(const RowTile& tile) const {
+    const Range keys = prefill_keys(tile);
+    return {keys.begin / kHopperAlignment * kHopperAlignment, keys.end};
   }
 
   /// The prefill's unit of work is a row tile.

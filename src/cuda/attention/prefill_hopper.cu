@@ -1,5 +1,6 @@
 // Prefill on Hopper, bound by the tensor cores. One block on each SM works through row tiles of 128
 // queries: a warpgroup fetches, and two attend.
+#define ATTNKIT_RECOMPUTE_ADDRESSES
 #include <algorithm>
 
 #include "cuda/attention/hopper_consumer.cuh"
@@ -13,8 +14,8 @@ namespace attnkit::cuda::attention {
 namespace {
 
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
-constexpr int kConsumerRegisters = 224;
-constexpr int kProducerRegisters = 56;
+constexpr int kConsumerRegisters = 216;
+constexpr int kProducerRegisters = 72;
 static_assert((kConsumers * kConsumerRegisters + kProducerRegisters) * kWarpgroup <= 65536);
 static_assert(sizeof(Pipeline<128>) <= 227 * 1024);
 
@@ -24,18 +25,25 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint4 shared[];
   auto& pipeline = *reinterpret_cast<Pipeline<kDim>*>(shared);
   if (threadIdx.x == 0) {
-    pipeline.query_buffers.init(2 * kWarpgroup);  // for copies, and for the task
-    pipeline.key_buffers.init(kWarpgroup);
-    pipeline.value_buffers.init(kWarpgroup);
+    pipeline.query_buffers.init(2 * feeders(params));  // for copies, and for the task
+    pipeline.key_buffers.init(feeders(params));
+    pipeline.value_buffers.init(feeders(params));
   }
   __syncthreads();
   wait_for_earlier_kernels();
   if (tile::warp_id() >= kConsumerWarps) {
     ptx::shrink_registers<kProducerRegisters>();
-    Producer<T, kDim>(params, pipeline).run();
+    produce<T>(params, pipeline);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    Consumer<T, kDim>(params, pipeline).run();
+    // One loop for each order of rows keeps that choice out of every step.
+    if (!params.spread) {
+      Consumer<T, kDim, 0>(params, pipeline).run();
+    } else if (params.plan.group == 8) {
+      Consumer<T, kDim, 1>(params, pipeline).run();
+    } else {
+      Consumer<T, kDim, 2>(params, pipeline).run();
+    }
   }
 }
 

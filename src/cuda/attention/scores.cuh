@@ -52,11 +52,18 @@ __device__ __forceinline__ void mask(Block (&scores)[kCount], const int (&positi
       if (column > newest[half]) score = -INFINITY;
     });
   }
-  if (__any_sync(tile::kWholeWarp, newest[1] >= window)) {
-    const int expired[] = {newest[0] - window, newest[1] - window};
+  if (!__any_sync(tile::kWholeWarp, newest[1] >= window)) return;
+  const int expired[] = {newest[0] - window, newest[1] - window};
+  const auto hide_expired = [&](Range columns) {
     for_each_value(scores, [&](float& score, int half, int column) {
-      if (column <= expired[half]) score = -INFINITY;
+      if (columns.contains(column) && column <= expired[half]) score = -INFINITY;
     });
+  };
+  // Hopper's prefill starts its tiles just before the window.
+  hide_expired({0, kHopperShortKeys});
+  if (kCount * kBlockSize > kHopperShortKeys &&
+      __any_sync(tile::kWholeWarp, expired[1] >= kHopperShortKeys)) {
+    hide_expired({kHopperShortKeys, kCount * kBlockSize});
   }
 }
 
@@ -72,12 +79,15 @@ class RunningSoftmax {
   /// Turns scores into weights. `to_log2` times a score is its logit in base 2.
   template <int kCount>
   __device__ __forceinline__ Rescale weigh(Block (&scores)[kCount], float to_log2) {
-    float tops[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}};
-    for_each_value(scores, [&](float score, int half, int column) {
-      tops[half][column % 2] = fmaxf(tops[half][column % 2], score);
-    });
-    const Rescale rescale =
-        follow({fmaxf(tops[0][0], tops[0][1]) * to_log2, fmaxf(tops[1][0], tops[1][1]) * to_log2});
+    Rescale rescale;
+    if (may_outgrow(scores, to_log2)) {
+      float tops[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}};
+      for_each_value(scores, [&](float score, int half, int column) {
+        tops[half][column % 2] = fmaxf(tops[half][column % 2], score);
+      });
+      rescale = follow(
+          {fmaxf(tops[0][0], tops[0][1]) * to_log2, fmaxf(tops[1][0], tops[1][1]) * to_log2});
+    }
     for_each_value(scores, [&](float& score, int half, int /*column*/) {
       score = ptx::exp2(fmaf(score, to_log2, -shifts_[half]));
       sums_[half] += score;
@@ -104,6 +114,25 @@ class RunningSoftmax {
   // The shift follows the maximum only when that outgrows it by this much, which is rare after the
   // first tile. Weights then stay under 2^8, well within fp16.
   static constexpr float kSlack = 8;
+
+  // Positive floats have the order of their bits, and Hopper takes the largest of three integers in
+  // one instruction. That gives the larger of the maximum and zero.
+  template <int kCount>
+  __device__ __forceinline__ bool may_outgrow(const Block (&scores)[kCount], float to_log2) const {
+    int tops[4] = {};
+#pragma unroll
+    for (const Block& block : scores) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        tops[pair] = __vimax3_s32(tops[pair], __float_as_int(block.pairs[pair].x),
+                                  __float_as_int(block.pairs[pair].y));
+      }
+    }
+    const auto within = [&](int half) {
+      return __int_as_float(max(tops[half], tops[half + 2])) * to_log2 <= shifts_[half] + kSlack;
+    };
+    return !__all_sync(tile::kWholeWarp, within(0) && within(1));
+  }
 
   __device__ __forceinline__ Rescale follow(const float (&tops)[2]) {
     Rescale rescale;

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
 constexpr int kSpareWarps = kWarpgroup / kWarpLanes - 1;  // beside the producer
+constexpr int kFirstTurnBarrier = 1;  // after the hardware barrier of __syncthreads
 constexpr int kConsumerRegisters = 232;
 constexpr int kProducerRegisters = 40;
 static_assert((kConsumers * kConsumerRegisters + kProducerRegisters) * kWarpgroup <= 65536);
@@ -70,11 +71,13 @@ class DenseConsumer {
   static constexpr int kKeyPanelPieces = kKeys * tile::kRowPieces;
   static constexpr int kQueryPanelPieces = kTileSize * tile::kRowPieces;
 
+  // The warpgroups take turns at the tensor cores, so that one's softmax meets the other's
+  // products.
   __device__ __forceinline__ void await_turn() const {
-    ptx::sync_threads(attention::kFirstTurnBarrier + warpgroup_, kConsumers * kWarpgroup);
+    ptx::sync_threads(kFirstTurnBarrier + warpgroup_, kConsumers * kWarpgroup);
   }
   __device__ __forceinline__ void pass_turn() const {
-    ptx::arrive_threads(attention::kFirstTurnBarrier + 1 - warpgroup_, kConsumers * kWarpgroup);
+    ptx::arrive_threads(kFirstTurnBarrier + 1 - warpgroup_, kConsumers * kWarpgroup);
   }
 
   // Says whether there is another.

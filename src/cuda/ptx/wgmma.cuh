@@ -51,9 +51,10 @@ __device__ __forceinline__ void pin(std::uint32_t& value) {
 #define ATTNKIT_FOUR_BLOCKS(d)                                                           \
   ATTNKIT_EIGHT((d)[0].pairs), ATTNKIT_EIGHT((d)[1].pairs), ATTNKIT_EIGHT((d)[2].pairs), \
       ATTNKIT_EIGHT((d)[3].pairs)
-#define ATTNKIT_FIRST_32                                                                       \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ATTNKIT_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define ATTNKIT_FIRST_32 \
+  ATTNKIT_FIRST_16       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define ATTNKIT_FIRST_64                                                                    \
   ATTNKIT_FIRST_32                                                                          \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
@@ -105,11 +106,18 @@ __device__ __forceinline__ void wgmma_m64n128k16(Block (&d)[8], std::uint64_t a,
 #undef ATTNKIT_WGMMA
 }
 
-/// The same for d[64xN] and b[Nx16], with N of 64 or 128.
+/// The same for d[64xN] and b[Nx16], with N of 32, 64 or 128.
 template <class T, class Block, int kBlocks>
 __device__ __forceinline__ void wgmma_from_shared(Block (&d)[kBlocks], std::uint64_t a,
                                                   std::uint64_t b, bool accumulate) {
-  static_assert(kBlocks == 4 || kBlocks == 8);
+  static_assert(kBlocks == 2 || kBlocks == 4 || kBlocks == 8);
+#define ATTNKIT_NARROW_WGMMA(type)                                                      \
+  asm volatile(                                                                         \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %18, 0;\n"                                      \
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type " {" ATTNKIT_FIRST_16 \
+      "}, %16, %17, p, 1, 1, 0, 0;\n}"                                                  \
+      : ATTNKIT_EIGHT(d[0].pairs), ATTNKIT_EIGHT(d[1].pairs)                            \
+      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
 #define ATTNKIT_WGMMA(type)                                                             \
   asm volatile(                                                                         \
       "{\n.reg .pred p;\nsetp.ne.b32 p, %34, 0;\n"                                      \
@@ -119,10 +127,13 @@ __device__ __forceinline__ void wgmma_from_shared(Block (&d)[kBlocks], std::uint
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
   if constexpr (kBlocks == 8) {
     wgmma_m64n128k16<T>(d, a, b, accumulate);
-  } else {
+  } else if constexpr (kBlocks == 4) {
     ATTNKIT_FOR_TYPE(ATTNKIT_WGMMA)
+  } else {
+    ATTNKIT_FOR_TYPE(ATTNKIT_NARROW_WGMMA)
   }
 #undef ATTNKIT_WGMMA
+#undef ATTNKIT_NARROW_WGMMA
 }
 
 /// d[64xN] = a[64x16] * b[16xN], plus d if `accumulate`, for N of 64 to 256; a is in registers.
@@ -173,6 +184,7 @@ __device__ __forceinline__ void wgmma_m64n256k16(Block (&d)[16], std::uint64_t a
 #undef ATTNKIT_FIRST_128
 #undef ATTNKIT_FIRST_64
 #undef ATTNKIT_FIRST_32
+#undef ATTNKIT_FIRST_16
 #undef ATTNKIT_FOUR_BLOCKS
 #undef ATTNKIT_EIGHT
 
