@@ -354,6 +354,13 @@ std::vector<AttentionCase> other_cases() {
     c.block_sizes = extremes;
     c.name = "TinyAndHugeScales" + suffix;
     cases.push_back(c);
+    c.odd_scales = false;
+    c.block_sizes = {1, 1, 1.3, 1};
+    c.name = "OneOddScale" + suffix;
+    cases.push_back(c);
+    c.block_sizes = {1, 0x1p16, 1, 1};
+    c.name = "OneLargePowerOfTwo" + suffix;
+    cases.push_back(c);
   }
   return cases;
 }
@@ -458,9 +465,15 @@ bool register_all() {
         "SparseAttention", test_every_code,
         {{name, {{{{1, 9}}}}, 1, 16, cache}, {name + "Heads64", {{{{1, 9}}}}, 1, 64, cache}});
     const Setting three{decode_batch(3, 100)};
-    register_cases<AttentionCase>("SparseAttention", test_nan_code,
-                                  {{format_name(cache) + "NanCode", three, 90, 16, cache},
-                                   {format_name(cache) + "NanCodeHeads64", three, 90, 64, cache}});
+    std::vector<AttentionCase> nans = {
+        {format_name(cache) + "NanCode", three, 90, 16, cache},
+        {format_name(cache) + "NanCodeHeads64", three, 90, 64, cache}};
+    if (cache == kScaledF8) {
+      nans.push_back(nans.back());
+      nans.back().name += "OddScales";
+      nans.back().odd_scales = true;
+    }
+    register_cases("SparseAttention", test_nan_code, nans);
   }
   register_cases("SparseAttention", test_attention, other_cases());
   register_cases("SparseAttention", test_attention, pair_cases());

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cuda/ptx/async_copy.cuh"
-#include "cuda/sparse/wide_ring.cuh"
-#include "cuda/sparse/widen.cuh"
+#include "cuda/sparse/wide_widen.cuh"
 #include "cuda/threads.cuh"
 
 namespace attnkit::cuda::sparse {
 
-template <class T, bool kFp8>
+/// With kScaled, the cache is `fp8_ds_mla`.
+template <class T, bool kFp8, bool kScaled>
 class Loader {
  public:
   /// A 16-bit stage counts each thread's copies, and its task. An FP8 one counts threads.
@@ -19,7 +19,7 @@ class Loader {
 
   /// Starts the copies of whatever comes next. The stage must be free.
   __device__ __forceinline__ void fill(int stage) {
-    earlier_format_ = format_;
+    earlier_is_fp8_ = is_fp8_;
     left_ > 0 ? fill_keys(ring_.stages[stage]) : fill_queries(stage);
     if constexpr (kFp8) ptx::commit_copies();
     if constexpr (!kFp8) {
@@ -28,35 +28,38 @@ class Loader {
     }
   }
 
-  /// Makes 16-bit values of the stage that was filled before the latest.
+  /// Makes 16-bit values of half the stage that was filled before the latest.
   __device__ __forceinline__ void widen(int stage) {
     if constexpr (kFp8) {
       ptx::wait_for_copy_groups<1>();
       __syncwarp();
-      if (earlier_format_ != Format::kWide) {
-#pragma unroll 1
-        for (int pass = 0; pass < kPasses; ++pass) widen_row(ring_.stages[stage], row(pass));
-      }
+      widen_pass(ring_.stages[stage], 0);
     }
   }
 
-  /// Gives a widened stage to the scorer.
+  /// Widens its other half, which the summers' products hide, and gives it to the scorer.
   __device__ __forceinline__ void publish(int stage) {
-    if (kFp8) ring_.filled[stage].arrive();
+    if constexpr (kFp8) {
+      widen_pass(ring_.stages[stage], 1);
+      ring_.filled[stage].arrive();
+    }
   }
 
  private:
-  enum class Format : std::uint8_t { kWide, kPlainFp8, kBlockScaled };
-
   static constexpr int kRowLanes = tile::kRowPieces;
   static constexpr int kPassRows = kSummerThreads / kRowLanes;
   static constexpr int kPasses = kListTile / kPassRows;
-  static constexpr int kPanelPieces = sizeof(tile::Tile) / sizeof(uint4);
+  static_assert(kPasses == 2, "`widen` and `publish` take one each");
   static constexpr int kPanelBytes = kRowLanes * sizeof(uint4);
 
-  __device__ __forceinline__ static unsigned member() { return threadIdx.x % kRowLanes; }
+  __device__ __forceinline__ static unsigned member() { return tile::thread_id() % kRowLanes; }
   __device__ __forceinline__ static int row(int pass) {
-    return pass * kPassRows + static_cast<int>(threadIdx.x / kRowLanes);
+    return pass * kPassRows + static_cast<int>(tile::thread_id() / kRowLanes);
+  }
+
+  // The passes' rows have the same swizzle.
+  __device__ __forceinline__ static uint4& piece(Stage& stage, int panel, int pass, int column) {
+    return (&stage.panels[panel].piece(row(0), column))[pass * kPassRows * kRowLanes];
   }
 
   __device__ __forceinline__ void copy_wide_row(Stage& stage, int row, const void* latent,
@@ -70,19 +73,19 @@ class Loader {
                     static_cast<const uint4*>(rotary) + member(), wanted);
   }
 
-  // Each thread copies into pieces that it will itself overwrite. Only the scales are shared.
-  __device__ __forceinline__ void copy_fp8_row(Stage& stage, int row, const char* latent,
+  __device__ __forceinline__ void copy_fp8_row(Stage& stage, int pass, const char* latent,
                                                const char* rotary) {
+    const OwnPieces own(piece(stage, 0, pass, member()));
+    const char* first = latent + member() * sizeof(uint4);
 #pragma unroll
     for (int block = 0; block < kScaleBlocks; ++block) {
-      ptx::copy_async(&stage.panels[2 * block].piece(row, member()),
-                      latent + member() * sizeof(uint4) + block * kPanelBytes);
+      ptx::copy_async(&own[2 * block], first + block * kPanelBytes);
     }
-    const bool scaled = format_ == Format::kBlockScaled;
-    ptx::copy_async(&stage.panels[kLatentPanels].piece(row, member()),
-                    rotary + (scaled ? member() : member() / 2) * sizeof(uint4));
-    if (scaled && member() == 0) {
-      ptx::copy_async(&stage.panels[1].piece(row, 0), latent + BlockScaledRow::kScalesAt);
+    if constexpr (kScaled) {
+      ptx::copy_async(&own[kLatentPanels], first + BlockScaledRow::kRotaryAt);
+      if (member() == 0) ptx::copy_async(&own[kScalesPanel], first + BlockScaledRow::kScalesAt);
+    } else {
+      ptx::copy_async(&own[kLatentPanels], rotary + member() / 2 * sizeof(uint4));
     }
   }
 
@@ -93,8 +96,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void fill_keys(Stage& stage) {
-    const bool scaled = kIsBf16<T> && plan_.call.cache.dtype == DType::kU8;
-    format_ = scaled ? Format::kBlockScaled : Format::kPlainFp8;
+    is_fp8_ = kFp8;
     const char* keys[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) keys[pass] = plan_.cached_row(offsets_[pass]);
@@ -105,7 +107,7 @@ class Loader {
     for (int pass = 0; pass < kPasses; ++pass) {
       const char* key = keys[pass];
       if constexpr (kFp8) {
-        copy_fp8_row(stage, row(pass), key, key + (scaled ? BlockScaledRow::kRotaryAt : kLatent));
+        copy_fp8_row(stage, pass, key, key + kLatent);
       } else {
         copy_wide_row(stage, row(pass), key, key + kLatent * sizeof(T));
       }
@@ -114,21 +116,21 @@ class Loader {
 
   __device__ __forceinline__ void fill_queries(int stage) {
     const SparseAttentionCall& call = plan_.call;
-    format_ = Format::kWide;
+    is_fp8_ = false;
     left_ = 0;
     if (work_ < plan_.work_count) {
       const Work work = plan_.work(work_);
-      if (kFp8 && call.q_latent.dtype == DType::kF8E4M3) format_ = Format::kPlainFp8;
+      is_fp8_ = kFp8 && !kScaled && call.q_latent.dtype == DType::kF8E4M3;
 #pragma unroll 1
       for (int pass = 0; pass < kPasses; ++pass) {
         const int head = min(work.first_head + row(pass), call.heads - 1);
-        if (format_ == Format::kWide) {
+        if (!is_fp8_) {
           // Many copies of the last head would queue up on its few lines.
           copy_wide_row(ring_.stages[stage], row(pass), row_of<T>(call.q_latent, work.row, head),
                         row_of<T>(call.q_rotary, work.row, head),
                         head == work.first_head + row(pass));
         } else {
-          copy_fp8_row(ring_.stages[stage], row(pass), row_of<char>(call.q_latent, work.row, head),
+          copy_fp8_row(ring_.stages[stage], pass, row_of<char>(call.q_latent, work.row, head),
                        row_of<char>(call.q_rotary, work.row, head));
         }
       }
@@ -142,46 +144,13 @@ class Loader {
     work_ += static_cast<int>(gridDim.x);
   }
 
-  __device__ __forceinline__ void widen_row(Stage& stage, int row) {
-    const bool scaled = kIsBf16<T> && earlier_format_ == Format::kBlockScaled;
-    uint4* own = &stage.panels[0].piece(row, member());
-    const auto piece = [&](int panel) -> uint4& { return own[panel * kPanelPieces]; };
-    float4 scales = {1, 1, 1, 1};
-    if (scaled) scales = tile::same_bits<float4>(uint4(stage.panels[1].piece(row, 0)));
-    const auto take_scale = [&] {
-      scales = {scales.y, scales.z, scales.w, scales.x};
-      return scales.w;
-    };
-    NanWatch<T> watch;
-    bool exact = true;
-    uint4 upcoming = piece(0);
-    __syncwarp();  // the scales are about to be overwritten
-#pragma unroll
-    for (int block = 0; block < kScaleBlocks; ++block) {
-      const uint4 raw = upcoming;
-      if (block + 1 < kScaleBlocks) upcoming = piece(2 * block + 2);
-      const float scale = take_scale();
-      exact &= Multiplier::holds(scale);
-      const auto multiplier = Multiplier::of(Multiplier::holds(scale) ? scale : 1);
-      for (const std::uint32_t word : {raw.x, raw.y, raw.z, raw.w}) watch.see(word);
-      piece(2 * block) = widen_words<T>(raw.x, raw.y, multiplier);
-      piece(2 * block + 1) = widen_words<T>(raw.z, raw.w, multiplier);
-    }
-    if (!scaled) {
-      const uint2 raw = reinterpret_cast<const uint2*>(&piece(kLatentPanels))[member() % 2];
-      for (const std::uint32_t word : {raw.x, raw.y}) watch.see(word);
-      piece(kLatentPanels) = widen_words<T>(raw.x, raw.y);
-    }
-    if (exact && !watch.saw_nan()) return;
-    // Older writers leave any scale. One NaN spoils a whole logit, wherever it stands.
-#pragma unroll 1
-    for (int block = 0; block < kScaleBlocks; ++block) {
-      const float scale = watch.saw_nan() ? NAN : take_scale();
-      if (Multiplier::holds(scale)) continue;
-#pragma unroll 1
-      for (int panel = 2 * block; panel < 2 * block + 2; ++panel) {
-        piece(panel) = tile::pack<T>(tile::unpack<T>(piece(panel)) * tile::splat(scale));
-      }
+  __device__ __forceinline__ void widen_pass(Stage& stage, int pass) {
+    if (!earlier_is_fp8_) return;
+    const OwnPieces own(piece(stage, 0, pass, member()));
+    if constexpr (kScaled) {
+      widen_scaled_row<T>(own, piece(stage, kScalesPanel, pass, 0));
+    } else {
+      widen_plain_row<T>(own, member());
     }
   }
 
@@ -191,8 +160,8 @@ class Loader {
   int left_ = 0;
   int work_;
   std::uint32_t offsets_[kPasses] = {};  // of the next keys
-  Format format_ = Format::kWide;
-  Format earlier_format_ = Format::kWide;
+  bool is_fp8_ = false;                  // the stage that was filled last
+  bool earlier_is_fp8_ = false;
 };
 
 }  // namespace attnkit::cuda::sparse

@@ -6,7 +6,7 @@
 
 namespace attnkit::cuda::sparse {
 
-template <class T, bool kFp8>
+template <class T, bool kFp8, bool kScaled>
 class Summer {
  public:
   __device__ __forceinline__ Summer(const Plan& plan, Ring& ring, int warpgroup)
@@ -138,7 +138,7 @@ class Summer {
 
   const Plan& plan_;
   Ring& ring_;
-  Loader<T, kFp8> loader_;
+  Loader<T, kFp8, kScaled> loader_;
   int first_panel_;
   Cursor at_;
   tile::Block sums_[kOwnBlocks];

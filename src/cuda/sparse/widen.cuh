@@ -14,32 +14,46 @@ namespace attnkit::cuda::sparse {
 template <class T>
 constexpr bool kIsBf16 = std::is_same_v<T, __nv_bfloat16>;
 
+constexpr std::uint32_t kExponentShift = 120;
+constexpr std::uint32_t kBothHalves = 0x10001;
+
 /// What `widen_bytes` multiplies by, as two bf16 values. It starts as that of scale 1.
-class Multiplier {
- public:
-  /// The scale must be one that it `holds`.
-  __device__ __forceinline__ static Multiplier of(float scale) {
-    Multiplier multiplier;
-    multiplier.pair_ = __byte_perm(__float_as_uint(scale) + (kShift << 23), 0, 0x3232);
-    return multiplier;
-  }
+struct Multiplier {
+  std::uint32_t pair = ((127 + kExponentShift) << 7) * kBothHalves;
 
-  /// The powers of two that 2^120 does not take past bf16's range.
-  __device__ __forceinline__ static bool holds(float scale) {
-    const std::uint32_t bits = __float_as_uint(scale);
-    return __funnelshift_r(bits, bits, 23) - 1 < 254 - kShift;
-  }
-
-  __device__ __forceinline__ std::uint32_t times(std::uint32_t pair) const {
+  __device__ __forceinline__ std::uint32_t times(std::uint32_t values) const {
     using tile::same_bits;
     return same_bits<std::uint32_t>(
-        __hmul2(same_bits<__nv_bfloat162>(pair), same_bits<__nv_bfloat162>(pair_)));
+        __hmul2(same_bits<__nv_bfloat162>(values), same_bits<__nv_bfloat162>(pair)));
+  }
+};
+
+/// The multipliers of four scales, which come as the bits of floats.
+class ExactScales {
+ public:
+  /// Whether all are powers of two that 2^120 does not take past bf16's range.
+  __device__ __forceinline__ static bool hold(const uint4& scales) {
+    constexpr std::uint32_t kSignAndMantissa = 0x807FFFFF;
+    return ((scales.x | scales.y | scales.z | scales.w) & kSignAndMantissa) == 0 &&
+           min(__vimin3_u32(scales.x, scales.y, scales.z), scales.w) != 0 &&
+           max(__vimax3_u32(scales.x, scales.y, scales.z), scales.w) < (255 - kExponentShift) << 23;
+  }
+
+  __device__ __forceinline__ explicit ExactScales(const uint4& scales)
+      : pairs_{pair_of(scales.x, scales.y), pair_of(scales.z, scales.w)} {}
+
+  __device__ __forceinline__ Multiplier operator()(int index) const {
+    const auto pair = tile::same_bits<__nv_bfloat162>(pairs_[index / 2]);
+    return {tile::same_bits<std::uint32_t>(index % 2 == 0 ? __low2bfloat162(pair)
+                                                          : __high2bfloat162(pair))};
   }
 
  private:
-  static constexpr std::uint32_t kShift = 120;
+  __device__ __forceinline__ static std::uint32_t pair_of(std::uint32_t low, std::uint32_t high) {
+    return __byte_perm(low, high, 0x7632) + (kExponentShift << 7) * kBothHalves;
+  }
 
-  std::uint32_t pair_ = ((127 + kShift) << 7) * 0x10001;
+  std::uint32_t pairs_[2];
 };
 
 /// Two of a word's bytes. In bf16 NaN comes out finite, so the word must meet a NanWatch. fp16
