@@ -77,6 +77,20 @@ TEST(ChunkedRoute, ManySequencesAreFusedIfTmaAndBf16Allow) {
   EXPECT_EQ(method(call), Method::kInTurn);
 }
 
+TEST(ChunkedRoute, ManyDecodesBesideAPromptGetNoBlocksOfTheScan) {
+  const auto route = [](int decodes, int prompt, int heads) {
+    std::vector lengths(decodes, 1);
+    lengths.push_back(prompt);
+    return choose_route(kH100, gdn(lengths, heads / 2, heads), true);
+  };
+  EXPECT_EQ(route(128, 2048, 32).lanes, 4);
+  EXPECT_EQ(route(8, 2048, 32).lanes, 0);
+  EXPECT_EQ(choose_route(kH100, gdn(std::vector(64, 512)), true).lanes, 0);
+  // They do not take the prompt's cuts either.
+  EXPECT_EQ(route(512, 32768, 8).cuts, route(0, 32768, 8).cuts);
+  EXPECT_EQ(route(512, 32768, 8).lanes, 4);
+}
+
 TEST(ChunkedRoute, TheInvariantModeHasOneRoute) {
   Gpu gpu = kH100;
   gpu.batch_invariant = true;

@@ -23,6 +23,27 @@ Call many_prompts() {
   return call;
 }
 
+// The call's sequences with decodes before each.
+Call among_decodes(const Call& call, int decodes) {
+  Call mixed;
+  for (Piece piece : call.pieces) {
+    for (int i = 0; i <= decodes; ++i) {
+      piece.slots = {static_cast<int>(mixed.pieces.size())};
+      mixed.pieces.push_back(i < decodes ? resumed(1, piece.slots[0]) : piece);
+    }
+  }
+  return mixed;
+}
+
+// More than twice as many prompts as lanes, so some blocks scan three in a row.
+Call one_long_prompt_among_others() {
+  Call call{{resumed(700, 0)}};
+  for (const int length : {9, 130, 17, 64, 10, 65, 33, 20, 12, 11}) {
+    call.pieces.push_back({length, {0}, length % 2 == 1});
+  }
+  return among_decodes(call, 3);
+}
+
 }  // namespace
 
 std::vector<Scenario> route_scenarios() {
@@ -53,6 +74,14 @@ std::vector<Scenario> route_scenarios() {
                      .hopper_route = "cuts"};
     add_variants(cut, long_sequences());
     add(cut, long_sequences(), "f16", as_f16_mixer);
+    add(cut, among_decodes(long_sequences(), 70), "among_decodes", [](Config& /*c*/) {});
+
+    const Config lanes{.per_channel = per_channel,
+                       .key_heads = per_channel ? 16 : 8,
+                       .value_heads = 16,
+                       .hopper_route = "lanes"};
+    add_variants(lanes, one_long_prompt_among_others());
+    add(lanes, one_long_prompt_among_others(), "f16", as_f16_mixer);
   }
 
   const Config pipeline{.per_channel = true,

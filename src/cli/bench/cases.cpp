@@ -41,6 +41,9 @@ void add_cases(bool is_kda, std::vector<BenchCase>& cases) {
   DeltaSizes& shard = prefill("core-32k-tp8", Scope::kCore, {32768}).sizes;
   shard.key_heads /= kTensorParallelRanks;
   shard.value_heads = is_kda ? 4 : 8;  // GDN as in Qwen3.5-397B, which has 64
+  std::vector<int> mixed(128, 1);
+  mixed.push_back(2048);
+  prefill("core-mixed", Scope::kCore, mixed);
   prefill("mixer-8k", Scope::kMixer, {8192});
   if (!is_kda) prefill("mixer-16x2k", Scope::kMixer, std::vector(16, 2048));
 
@@ -78,6 +81,7 @@ void add_inkling_cases(std::vector<BenchCase>& cases) {
   };
   add("global-8k", Scope::kCore, 1, 8192, 8192);
   add("local-8k", Scope::kCore, 1, 8192, 8192);
+  add("fp8-global-8k", Scope::kCore, 1, 8192, 8192).kv_dtype = DType::kF8E4M3;
   add("decode-b32-8k", Scope::kCore, 32, 1, 8192);
   add("decode-b1-128k", Scope::kCore, 1, 1, 131072);
   add("local-decode-b32", Scope::kCore, 32, 1, 1000);

@@ -52,14 +52,20 @@ void take_workspace(Step& step, const Gpu& gpu, Plan& plan) {
                     chunked::kKeyDim, 1};
 }
 
-void run_in_turn(Step& step, const Gpu& gpu, Plan plan, int cuts) {
+void run_in_turn(Step& step, const Gpu& gpu, Plan plan, const Route& route) {
   const auto launch_scan =
       gpu.hopper() ? chunked::launch_hopper_scan : chunked::launch_portable_scan;
+  plan.lanes = route.lanes;
+  if (plan.lanes > 0) {
+    plan.schedule.prepared = nullptr;
+    step.log.ran("cuda.chunked_lanes");
+    chunked::launch_schedule(step, gpu, plan);
+  }
   step.log.ran(plan.mixer ? "cuda.chunked_prepare_mixer" : "cuda.chunked_prepare");
   chunked::launch_prepare(step, gpu, plan);
-  if (cuts > 0) {
-    plan.cuts.count = cuts;
-    plan.cuts.span = ceil_div(plan.chunks, cuts + 1);
+  if (route.cuts > 0) {
+    plan.cuts.count = route.cuts;
+    plan.cuts.span = ceil_div(plan.call.rule.sequences.rows, (route.cuts + 1) * chunked::kChunk);
     Plan summaries = plan;
     summaries.mixer = false;
     summaries.summarises = true;
@@ -104,7 +110,7 @@ void run(Step& step, const Gpu& gpu, const MixerCall& call, bool mixer) {
   } else if (route.method == Method::kPipeline) {
     run_pipeline(step, gpu, plan, route);
   } else {
-    run_in_turn(step, gpu, plan, route.cuts);
+    run_in_turn(step, gpu, plan, route);
   }
 }
 
@@ -150,9 +156,9 @@ const char* chunked_declines(const Gpu& gpu, const MixerCall& call) {
 void load_chunked_kernels(const Gpu& gpu) {
   chunked::load_prepare();
   chunked::load_combine();
+  chunked::load_schedule();
   if (!gpu.hopper()) return chunked::load_portable_scan();
   chunked::load_hopper_scan();
-  chunked::load_schedule();
   chunked::load_pipeline();
   chunked::load_fused();
 }

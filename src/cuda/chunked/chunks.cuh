@@ -28,22 +28,27 @@ __device__ __forceinline__ Chunk chunk_at(const Plan& plan, int index, int posit
   return chunk;
 }
 
-__device__ __forceinline__ Chunk find_chunk(const Plan& plan, int number) {
+/// The last sequence whose index passes a test that only the first ones pass; or else the first.
+template <class Test>
+__device__ __forceinline__ int last_sequence(const Plan& plan, const Test& passes) {
   int index = 0;
   for (int end = plan.call.rule.sequences.count; end - index > 1;) {
     const int middle = (index + end) / 2;
-    if (plan.first_chunk(middle) <= number) {
+    if (passes(middle)) {
       index = middle;
     } else {
       end = middle;
     }
   }
-  return chunk_at(plan, index, number - plan.first_chunk(index));
+  return index;
 }
 
 /// The chunk that follows a cut. Its length is 0 unless the cut lies inside a sequence.
 __device__ __forceinline__ Chunk chunk_after(const Plan& plan, int cut) {
-  Chunk chunk = find_chunk(plan, (cut + 1) * plan.cuts.span);
+  const int place = (cut + 1) * plan.cuts.span;
+  const auto start = [&](int index) { return plan.call.rule.sequences.boundary(index) / kChunk; };
+  const int index = last_sequence(plan, [&](int at) { return start(at) < place; });
+  Chunk chunk = chunk_at(plan, index, place - start(index));
   if (chunk.position <= 0 || chunk.length < 0) chunk.length = 0;
   return chunk;
 }

@@ -25,7 +25,8 @@ constexpr std::size_t kWriteFactorBytes = 3 * kTileBytes + kKeyDim * sizeof(floa
 struct ReadFactors;
 struct WriteFactors;
 
-/// Cut i lies before chunk number (i + 1) * span. It counts only if that is inside a sequence.
+/// Cut i lies before the first chunk that starts at or after row (i + 1) * span * kChunk. It counts
+/// only if that chunk continues a sequence.
 struct Cuts {
   static constexpr int kValues = kMaxSlabs * kSlab;
 
@@ -55,8 +56,8 @@ struct Schedule {
 
   Counts* counts = nullptr;
   int* sequences = nullptr;  // indices; negative ones are skipped
-  Entry* chunks = nullptr;   // only the pipeline has these two
-  int* prepared = nullptr;   // [chunks, read_heads]: 1 once it is
+  Entry* chunks = nullptr;   // not for the fused kernel
+  int* prepared = nullptr;   // only for the pipeline; [chunks, read_heads]: 1 once it is
 };
 
 struct Plan {
@@ -76,6 +77,7 @@ struct Plan {
   Schedule schedule;
   int scanners = 0;  // see Route
   int parts = 1;     // likewise
+  int lanes = 0;     // likewise
 
   /// This numbering needs no prefix sum: it rises with `index`, and leaves room for every chunk.
   ATTNKIT_HOST_DEVICE int first_chunk(int index) const {

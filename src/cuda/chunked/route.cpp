@@ -88,6 +88,17 @@ int prepare_parts(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
   return parts;
 }
 
+// A block that finds a decode in its place holds a whole multiprocessor for a microsecond.
+int count_lanes(const Gpu& gpu, const DeltaRuleCall& call, const Load& load, bool cut) {
+  constexpr int kWavesWorthListing = 6;
+  const int blocks = kMaxSlabs * call.value_heads;
+  const double prompts = 2 * std::ceil(1 / load.longest_share);
+  // The cuts' own blocks fill the GPU.
+  const double lanes = std::max<double>(prompts, cut ? 0 : ceil_div(gpu.multiprocessors, blocks));
+  const double spared = (call.sequences.count - lanes) * blocks;
+  return spared > kWavesWorthListing * gpu.multiprocessors ? static_cast<int>(lanes) : 0;
+}
+
 // Every head needs one from the start. Without a convolution, two thirds of the blocks prepare as
 // fast as those can follow, and more would only take their bandwidth. Only the sequences beside the
 // longest get more, with a convolution or without.
@@ -111,9 +122,10 @@ int max_cuts(const Gpu& gpu, const DeltaRuleCall& call) {
 }
 
 Route choose_route(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
-  Route best{.parts = prepare_parts(gpu, call, mixer)};
-  if (call.value_dim > kMaxSlabs * kSlab) return best;
   const Load load(gpu, call);
+  Route best{.parts = prepare_parts(gpu, call, mixer),
+             .lanes = count_lanes(gpu, call, load, false)};
+  if (call.value_dim > kMaxSlabs * kSlab) return best;
   double least = load.in_turn(1);
   const auto consider = [&](const Route& route, double time) {
     if (time >= least) return;
@@ -122,9 +134,9 @@ Route choose_route(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
   };
   for (int cuts = 1; cuts <= max_cuts(gpu, call); ++cuts) {
     // The cuts spread over all sequences, so the longest gets only its share.
-    const double share = load.longest / static_cast<double>(chunk_count(call.sequences));
-    consider({Method::kCut, cuts},
-             load.in_turn(std::max(static_cast<int>(std::lround((cuts + 1) * share)), 1)));
+    const auto pieces = static_cast<int>(std::lround((cuts + 1) * load.longest_share));
+    consider({.method = Method::kCut, .cuts = cuts, .lanes = count_lanes(gpu, call, load, true)},
+             load.in_turn(std::max(pieces, 1)));
   }
   // The other kernels round differently.
   if (!gpu.hopper() || gpu.batch_invariant) return best;

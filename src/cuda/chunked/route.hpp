@@ -20,6 +20,9 @@ struct Route {
   int cuts = 0;      // kCut: how many, over the whole batch
   int scanners = 0;  // kPipeline: the blocks that scan from the start
   int parts = 1;     // kInTurn: the prepare tasks that share out a key head's value heads
+  /// kInTurn and kCut: if set, the chunked sequences are listed, and scanned so many at a time.
+  /// Otherwise every sequence has blocks of its own, even a decode.
+  int lanes = 0;
 };
 
 /// An upper bound on the chunks of a batch.

@@ -23,15 +23,16 @@ __device__ __forceinline__ void leave() {
   if (blockIdx.x == 0) cudaGridDependencySynchronize();
 }
 
-template <class T, bool kPerChannel>
+template <class T, bool kPerChannel, bool kLanes>
 __global__ void __launch_bounds__(kScanThreads, 1) hopper_scan(const __grid_constant__ Plan plan) {
   constexpr int kCarrierRegisters = 232;
   constexpr int kMoverRegisters = 112;
   constexpr int kFetcherRegisters = 56;
   extern __shared__ __align__(1024) uint4 shared[];
   auto& ring = *reinterpret_cast<ScanRing<T, kPerChannel>*>(shared);
-  const ScanTask task = ScanTask::piece(plan, 1);
-  if (task.empty()) return leave();
+  __builtin_assume(kLanes == (plan.lanes != 0));
+  const ScanTask first = ScanTask::piece(plan, 1);
+  if (first.empty()) return leave();
   ring.init();
   __cluster_barrier_arrive();
   __cluster_barrier_wait();
@@ -39,16 +40,23 @@ __global__ void __launch_bounds__(kScanThreads, 1) hopper_scan(const __grid_cons
   if (carrier < 0) {
     ptx::shrink_registers<kMoverRegisters>();
     wait_for_earlier_kernels();
-    ring.template feed<false>(plan, task, 0, [](int /*chunk*/) {});
+    for_each_piece<kLanes>(plan, 1, first, [&](const ScanTask& task, int step) {
+      ring.template feed<false>(plan, task, step, [](int /*chunk*/) {});
+    });
   } else if (carrier >= kBlocks) {
     ptx::shrink_registers<kFetcherRegisters>();
     wait_for_earlier_kernels();
-    if (carrier == kBlocks && tile::lane_id() == 0) ring.feed_factors(plan, task);
+    if (carrier != kBlocks || tile::lane_id() != 0) return;
+    for_each_piece<kLanes>(plan, 1, first, [&](const ScanTask& task, int step) {
+      ring.feed_factors(plan, task, step);
+    });
   } else {
     ptx::grow_registers<kCarrierRegisters>();
-    // The kernel before writes no state but the cuts', so this can overlap it.
-    if (task.source.of_cuts) wait_for_earlier_kernels();
-    ring.carry(plan, task, 0, carrier);
+    for_each_piece<kLanes>(plan, 1, first, [&](const ScanTask& task, int step) {
+      // The kernel before writes no state but the cuts', so this can overlap it.
+      if (task.source.of_cuts) wait_for_earlier_kernels();
+      ring.carry(plan, task, step, carrier);
+    });
   }
 }
 
@@ -70,12 +78,13 @@ __global__ void __launch_bounds__(kSummaryThreads, 1)
   }
 }
 
-struct Scan {
-  static constexpr int kSharedBytes = sizeof(ScanRing<__half, false>);
+constexpr int kScanBytes = sizeof(ScanRing<__half, false>);
 
+template <bool kLanes>
+struct Scan {
   template <class T, bool kPerChannel>
   Kernel operator()(T /*type*/, std::bool_constant<kPerChannel> /*decay*/) const {
-    return hopper_scan<T, kPerChannel>;
+    return hopper_scan<T, kPerChannel, kLanes>;
   }
 };
 
@@ -91,7 +100,8 @@ struct Summary {
 }  // namespace
 
 void load_hopper_scan() {
-  load_instances(Scan::kSharedBytes, Scan{});
+  load_instances(kScanBytes, Scan<false>{});
+  load_instances(kScanBytes, Scan<true>{});
   load_instances(Summary::kSharedBytes, Summary{});
 }
 
@@ -101,8 +111,9 @@ void launch_hopper_scan(const Step& step, const Gpu& gpu, const Plan& plan) {
     return launch_instance(step, gpu, plan, grid, Summary{});
   }
   const int cluster = plan.mixer ? ScanTask::parts_of_head(plan, 1) : 1;
-  const Grid grid{ScanTask::piece_blocks(plan, 1), kScanThreads, Scan::kSharedBytes, cluster};
-  launch_instance(step, gpu, plan, grid, Scan{});
+  const Grid grid{ScanTask::piece_blocks(plan, 1), kScanThreads, kScanBytes, cluster};
+  plan.lanes == 0 ? launch_instance(step, gpu, plan, grid, Scan<false>{})
+                  : launch_instance(step, gpu, plan, grid, Scan<true>{});
 }
 
 }  // namespace attnkit::cuda::chunked

@@ -29,12 +29,7 @@ __device__ __forceinline__ void fetch(void* to, const void* from) {
 }
 
 template <class T, bool kPerChannel>
-__global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_constant__ Plan plan) {
-  extern __shared__ uint4 shared[];
-  auto& buffers = *reinterpret_cast<Buffers*>(shared);
-  const ScanTask task =
-      plan.summarises ? ScanTask::summary(plan) : ScanTask::piece(plan, kMaxSlabs);
-  if (task.empty()) return;
+__device__ __forceinline__ void scan(const Plan& plan, const ScanTask& task, Buffers& buffers) {
   RowMover<T, kMaxSlabs, kThreads> rows(plan, task);
   const auto fetch_first_half = [&](int chunk) {
     fetch<sizeof(ReadFactors)>(&buffers.read, &task.read_factors(plan, chunk));
@@ -62,6 +57,16 @@ __global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_consta
     state.write(buffers.update, buffers.attention, values);
     finish_fetching();
     if (!plan.summarises) rows.store_output(chunk, buffers.values[chunk % 2]);
+  });
+}
+
+template <class T, bool kPerChannel>
+__global__ void __launch_bounds__(kThreads, 1) portable_scan(const __grid_constant__ Plan plan) {
+  extern __shared__ uint4 shared[];
+  const ScanTask first =
+      plan.summarises ? ScanTask::summary(plan) : ScanTask::piece(plan, kMaxSlabs);
+  for_each_piece<true>(plan, kMaxSlabs, first, [&](const ScanTask& task, int /*step*/) {
+    scan<T, kPerChannel>(plan, task, *reinterpret_cast<Buffers*>(shared));
   });
 }
 

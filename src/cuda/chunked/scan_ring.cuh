@@ -98,12 +98,12 @@ class Ring {
     }
   }
 
-  /// For a block's only task.
-  __device__ __forceinline__ void feed_factors(const Plan& plan, const ScanTask& task) {
+  __device__ __forceinline__ void feed_factors(const Plan& plan, const ScanTask& task,
+                                               int first_step) {
 #pragma unroll 1
-    for (int step = 0; step < task.end - task.begin; ++step) {
+    for (int chunk = task.begin, step = first_step; chunk < task.end; ++chunk, ++step) {
       if (step >= kStages) consumed_[step % kStages].wait(step / kStages - 1);
-      fetch_factors(plan, task, task.begin + step, step % kStages);
+      fetch_factors(plan, task, chunk, step % kStages);
     }
   }
 

@@ -37,15 +37,19 @@ struct ScanTask {
         source{sequence.fresh ? -1 : sequence.slot},
         first_chunk(plan.first_chunk(sequence_index)) {}
 
-  /// The block's piece, in a grid of `piece_blocks`. Those that start at cuts come first.
-  static __device__ ScanTask piece(const Plan& plan, int slabs) {
+  /// One of the block's pieces, in a grid of `piece_blocks`; they end with the first that is empty.
+  /// The blocks that start at cuts come first. Only those of lanes have more than one round.
+  static __device__ ScanTask piece(const Plan& plan, int slabs, int round = 0) {
     const int parts = parts_of_head(plan, slabs);
     const int heads = plan.call.rule.value_heads;
     const int pair = static_cast<int>(blockIdx.x) / parts;
     const int number = pair / heads;
-    ScanTask task = number < plan.cuts.count
-                        ? from_cut(plan, number, pair % heads)
-                        : up_to_cut(plan, number - plan.cuts.count, pair % heads);
+    const bool at_cut = number < plan.cuts.count;
+    if (round > 0 && at_cut) return {};
+    const int index = at_cut ? 0 : sequence_of(plan, number - plan.cuts.count, round);
+    if (index < 0) return {};
+    ScanTask task =
+        at_cut ? from_cut(plan, number, pair % heads) : up_to_cut(plan, index, pair % heads);
     task.first_value = static_cast<int>(blockIdx.x) % parts * slabs * kSlab;
     return task;
   }
@@ -70,8 +74,8 @@ struct ScanTask {
 
   static std::int64_t piece_blocks(const Plan& plan, int slabs) {
     const DeltaRuleCall& rule = plan.call.rule;
-    return (std::int64_t{rule.sequences.count} + plan.cuts.count) * rule.value_heads *
-           parts_of_head(plan, slabs);
+    const std::int64_t lanes = plan.lanes > 0 ? plan.lanes : rule.sequences.count;
+    return (lanes + plan.cuts.count) * rule.value_heads * parts_of_head(plan, slabs);
   }
   static std::int64_t summary_blocks(const Plan& plan) {
     return std::int64_t{2} * plan.cuts.count * plan.call.rule.value_heads;
@@ -100,6 +104,15 @@ struct ScanTask {
   }
 
  private:
+  // Negative for none. The list is final before the prepare kernel lets a scan start, but these
+  // reads may precede the scan's own wait, so they bypass L1.
+  static __device__ int sequence_of(const Plan& plan, int lane, int round) {
+    if (plan.lanes == 0) return lane;
+    const int rank = round * plan.lanes + lane;
+    const Schedule& schedule = plan.schedule;
+    return rank < __ldcg(&schedule.counts->sequences) ? __ldcg(schedule.sequences + rank) : -1;
+  }
+
   static __device__ ScanTask from_cut(const Plan& plan, int cut, int head) {
     const Chunk after = chunk_after(plan, cut);
     if (after.length == 0) return {};
@@ -113,7 +126,7 @@ struct ScanTask {
   static __device__ ScanTask up_to_cut(const Plan& plan, int index, int head) {
     ScanTask task(plan, index, head);
     if (plan.cuts.count == 0) return task;
-    const int first = plan.first_chunk(index);
+    const int first = task.sequence.begin / kChunk;
     const int cut = first / plan.cuts.span;
     const int length = (cut + 1) * plan.cuts.span - first;
     if (length >= task.end) return task;
@@ -123,5 +136,20 @@ struct ScanTask {
     return task;
   }
 };
+
+/// Calls `scan(task, step)` for `task` and the block's later pieces. `step` counts the chunks of
+/// those before. Without kLanes the plan has none, which the compiler then knows.
+template <bool kLanes, class Scan>
+__device__ __forceinline__ void for_each_piece(const Plan& plan, int slabs, ScanTask task,
+                                               const Scan& scan) {
+  int step = 0;
+#pragma unroll 1
+  for (int round = 1; !task.empty(); ++round) {
+    scan(task, step);
+    if (!kLanes || plan.lanes == 0 || task.is_summary()) return;
+    step += task.end - task.begin;
+    task = ScanTask::piece(plan, slabs, round);
+  }
+}
 
 }  // namespace attnkit::cuda::chunked

@@ -1,5 +1,5 @@
-// Lists the chunked sequences, the long ones first, for kernels whose blocks take work by ticket.
-// The last tickets are then short, and the batch's decodes cost those kernels nothing.
+// Lists the chunked sequences, the long ones first, for kernels whose blocks take one after
+// another. The last are then short, and the batch's decodes cost those kernels nothing.
 #include "cuda/chunked/chunks.cuh"
 #include "cuda/launch.hpp"
 #include "cuda/threads.cuh"
