@@ -21,15 +21,21 @@ class Lookahead {
   __device__ Lookahead(const Sequences& sequences, int index)
       : slot_(index >= 0 && index < sequences.count ? peek_slot(sequences, index) : -1) {}
 
-  /// Of the ring it takes only the header. Waiting for that to learn the rest costs more.
-  __device__ void prefetch([[maybe_unused]] const PoolBytes& pool, const RingPool& ring,
-                           int head) const {
-    if (slot_ < 0) return;
+  /// Takes `lines` of a head, from `first_line` on.
+  __device__ void prefetch([[maybe_unused]] const PoolBytes& pool, [[maybe_unused]] int head,
+                           [[maybe_unused]] int first_line, [[maybe_unused]] int lines) const {
 #if __CUDA_ARCH__ >= 900
-    ptx::prefetch_l2(pool.data + slot_ * pool.slot_stride + head * pool.head_stride,
-                     static_cast<int>(kTunedHeadDim * pool.line_stride));
+    if (slot_ < 0) return;
+    const char* start = pool.data + slot_ * pool.slot_stride + head * pool.head_stride;
+    ptx::prefetch_l2(start + first_line * pool.line_stride,
+                     static_cast<int>(lines * pool.line_stride));
 #endif
-    ptx::prefetch_l2(HeadRing(ring, slot_, head).header());
+  }
+
+  /// Of the ring it takes only the header. Waiting for that to learn the rest costs more.
+  __device__ void prefetch(const PoolBytes& pool, const RingPool& ring, int head) const {
+    prefetch(pool, head, 0, kTunedHeadDim);
+    if (slot_ >= 0) ptx::prefetch_l2(HeadRing(ring, slot_, head).header());
   }
 
  private:

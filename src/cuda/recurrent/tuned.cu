@@ -11,6 +11,7 @@
 
 #include "cuda/kernels.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/recurrent/lookahead.cuh"
 #include "cuda/recurrent/share.cuh"
 #include "cuda/recurrent/state_tile.cuh"
 #include "cuda/recurrent/token_feed.cuh"
@@ -24,6 +25,7 @@ struct RecurrentParams {
   Division division;
   PoolBytes pool;
   int early_sequences = 0;  // whose state is prefetched while earlier kernels still run
+  int lead = 0;             // a block prefetches its share of the sequence so much later, if any
   int heads_per_block = 1;
   bool clustered = false;
 };
@@ -48,6 +50,8 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
       feed.prefetch(slot);
     }
   }
+  const bool looks = threadIdx.x == 0 && params.lead > 0;
+  const Lookahead later(sequences, looks ? division.sequence() + params.lead : -1);
   wait_for_earlier_kernels(feed.addresses() | state.address() | output.address());
 
   serve_sequence<true>(sequences, division, share, [&](const Sequence& sequence) {
@@ -58,6 +62,7 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
     feed.load(sequence.begin);
     feed.resume(sequence, fetch);
     output.advance(sequence.begin);
+    later.prefetch(params.pool, head, share.first_value, share.values);
 
     for (int t = 0; t < sequence.length; ++t, output.advance(1)) {
       const bool last = t + 1 == sequence.length;
@@ -142,6 +147,15 @@ int early_sequences(const Gpu& gpu, const DeltaRuleCall& call, bool chunked) {
   return std::min(ceil_div(gpu.multiprocessors, call.value_heads), call.sequences.count);
 }
 
+// A block has no loads in flight while it starts and while it stores, which prefetches make up for.
+// Those of a longer lead would leave L2 before they are read.
+int lead(const Gpu& gpu, const DeltaRuleCall& call) {
+  constexpr int kLeadBytes = 4 << 20;
+  const PoolBytes pool(call.state);
+  if (!gpu.hopper() || call.sequences.speculation || !Lookahead::suits(pool)) return 0;
+  return std::max<int>(kLeadBytes / (kTunedHeadDim * pool.line_stride) / call.value_heads, 1);
+}
+
 }  // namespace
 
 void load_recurrent_kernels() {
@@ -164,18 +178,19 @@ void run_recurrent(const Step& step, const Gpu& gpu, const DeltaRuleCall& call, 
   const int blocks = division.heads_per_key * kernel.blocks_per_head;
   launch_divided(step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes}, call,
                  RecurrentParams{FeedParams(call), division, PoolBytes(call.state),
-                                 early_sequences(gpu, call, route.chunked)});
+                                 early_sequences(gpu, call, route.chunked), lead(gpu, call)});
 }
 
 void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, MixerRoute route) {
   const Division division(call.rule, route.chunked);
   const auto& kernel = kernels_for(call.rule.state).mixer;
   const int blocks = route.cluster_blocks;
-  launch_divided(step, gpu, kernel.function,
-                 {blocks, kRecurrentThreads, kernel.shared_bytes, blocks}, call.rule,
-                 RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
-                                 early_sequences(gpu, call.rule, route.chunked),
-                                 division.heads_per_key / blocks, blocks > 1});
+  launch_divided(
+      step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes, blocks},
+      call.rule,
+      RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
+                      early_sequences(gpu, call.rule, route.chunked), lead(gpu, call.rule),
+                      division.heads_per_key / blocks, blocks > 1});
 }
 
 }  // namespace attnkit::cuda
