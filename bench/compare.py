@@ -20,8 +20,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from figures.text import cases_table, microseconds
-from peers.cases import Case, Run
+from figures.text import cases_table, curves_table, microseconds
+from peers.cases import Case, Run, entries_of
 from peers.processes import Results, time_ggml, time_torch_peer, warm_fla
 
 PEERS = ("fla", "flex", "cudnn", "transformers", "ggml")
@@ -35,7 +35,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--device", help="cpu or cuda; default: the fastest present")
-    add("--filter", help="parts of case names, with commas between")
+    add("--filter", help="parts of the names of cases or curves, with commas between")
+    add("--sweep", action="store_true", help="time the sweep, of whose peers there is only fla")
     add("--threads", help="CPU threads, for attnkit and every peer")
     add("--milliseconds", help="to spend on each time, likewise")
     add("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all that are installed")
@@ -55,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_attnkit(args: argparse.Namespace, report: Path) -> int:
     command = [str(args.attnkit.resolve()), "bench", "--json", str(report)]
+    if args.sweep:
+        command.append("--sweep")
     for option in ("device", "filter", "threads", "milliseconds"):
         if (value := getattr(args, option)) is not None:
             command.append(f"--{option}={value}")
@@ -114,9 +117,10 @@ def main() -> int:
         if not report.exists():
             return status
         results = json.loads(report.read_text()) | {"versions": package_versions()}
-        by_name = {case["name"]: case.setdefault("peers", {}) for case in results["cases"]}
+        entries = entries_of(results)
+        by_name = {name: entry.setdefault("peers", {}) for name, entry in entries.items()}
         save(results, args.json)
-        for peer in args.peers:
+        for peer in (peer for peer in args.peers if peer == "fla" or not args.sweep):
             for case, timing in time_peer(peer, args, report):
                 by_name[case.name][peer] = dataclasses.asdict(timing)
                 save(results, args.json)
@@ -125,7 +129,7 @@ def main() -> int:
                 took = "failed" if timing.median_us is None else microseconds(timing.median_us)
                 print(f"{peer}: {case.name} {took} ({timing.note})", file=sys.stderr)
     print(f"{results['hardware']}. Median times in microseconds.\n")
-    print(cases_table(results["cases"]))
+    print(curves_table(results["series"]) if args.sweep else cases_table(results["cases"]))
     return status
 
 

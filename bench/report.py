@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from figures.standings import find_standings, standings_table, without_targets
-from figures.text import cases_table, replace_section
+from figures.text import cases_table, curves_table, replace_section
 
 ERROR_LIMIT = 1e-2  # that of `attnkit bench`
 
@@ -47,6 +47,8 @@ def make_tables(results: Results) -> dict[str, str]:
         tables["targets"] = standings_table(find_standings(results.cases))
     if others := without_targets(results.cases.values()):
         tables["other cases"] = cases_table(others)
+    if any(point.get("peers") for points in results.series.values() for point in points):
+        tables["curves"] = curves_table(results.series)
     return tables
 
 

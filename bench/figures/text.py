@@ -1,5 +1,6 @@
 """Markdown tables, and their place in a page."""
 
+import statistics
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -39,6 +40,24 @@ def cases_table(cases: Sequence[dict[str, Any]]) -> str:
                 row += [microseconds(timing["median_us"]), f"{ratio:.2f}x"]
         rows.append(row)
     return "\n".join([markdown_table(header, rows), "", *failures]).rstrip()
+
+
+def curves_table(series: dict[str, list[dict[str, Any]]]) -> str:
+    """A row for each curve of a sweep and each peer: the range of its time over attnkit's."""
+    rows = []
+    for name, points in series.items():
+        ratios: dict[str, list[tuple[float, int]]] = {}
+        for point in points:
+            for peer, timing in point.get("peers", {}).items():
+                if timing["median_us"] is not None:
+                    ratio = timing["median_us"] / point["median_us"]
+                    ratios.setdefault(peer, []).append((ratio, point["size"]))
+        for peer, timed in ratios.items():
+            least, size = min(timed)
+            row = [f"`{name}`", peer, f"{len(timed)} of {len(points)}", f"{least:.2f}", str(size)]
+            rows.append([*row, f"{statistics.median(ratio for ratio, _ in timed):.2f}"])
+    header = ["Curve", "Peer", "Points timed", "Least ratio", "At size", "Median ratio"]
+    return markdown_table(header, rows, text_columns=(0, 1))
 
 
 def replace_section(page: str, name: str, text: str) -> str:

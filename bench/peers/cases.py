@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Case:
     hidden: int
     lengths: list[int]
     conv_width: int = 0
+    copies: int | None = None  # a sweep's own; see Run.copies
 
     # GDN and KDA
     key_heads: int = 0
@@ -59,6 +61,17 @@ class Case:
         return 4 * self.sequences * self.value_heads * self.key_dim * self.value_dim
 
 
+def entries_of(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, a report's cases, and those points of a sweep that describe their work."""
+    cases = {case["name"]: case for case in report.get("cases", [])}
+    return cases | {
+        f"{series}@{point['size']}": point
+        for series, points in report.get("series", {}).items()
+        for point in points
+        if "work" in point
+    }
+
+
 @dataclass(frozen=True)
 class Run:
     """What attnkit was timed on, and so what every peer is."""
@@ -72,7 +85,10 @@ class Run:
     @staticmethod
     def read(path: Path) -> "Run":
         report = json.loads(path.read_text())
-        cases = [Case(name=case["name"], **case["work"]) for case in report["cases"]]
+        cases = [
+            Case(name=name, copies=entry.get("copies"), **entry["work"])
+            for name, entry in entries_of(report).items()
+        ]
         settings = {
             key: report[key] for key in ("device", "threads", "rotation_bytes", "budget_us")
         }
@@ -84,6 +100,8 @@ class Run:
 
     def copies(self, case: Case, weight_bytes: int = 0) -> int:
         """How many states and weights a case rotates through, so that no cache holds them."""
+        if case.copies is not None:
+            return case.copies
         if case.phase == "prefill":
             return 1
         return math.ceil(self.rotation_bytes / (case.state_bytes + weight_bytes))

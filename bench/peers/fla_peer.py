@@ -4,6 +4,7 @@ Mixers add its convolution and gated norm, and layers add cuBLAS projections. It
 same time whatever the gates hold, so they are timed once.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -23,11 +24,18 @@ from torch.nn.functional import linear
 from peers.cases import Case, Run
 from peers.timing import Calls
 
+LONGEST_STEPPED = 256  # tokens of a prefill that the recurrent kernel also tries
+
 
 def configurations(run: Run, case: Case) -> Iterator[tuple[str, Calls]]:
     # The other state order would double a prefill's tuning, and matters most in a decode.
-    for values_first in (False,) if case.phase == "prefill" else (False, True):
-        note = "state [V, K]" if values_first else "state [K, V]"
+    if case.phase == "prefill":
+        yield "state [K, V]", Pipeline(run, case, values_first=False).calls()
+        if case.scope != "core" or case.ragged or case.lengths[0] > LONGEST_STEPPED:
+            return
+        case = dataclasses.replace(case, phase="decode")
+    for values_first in (False, True):
+        note = "recurrent, state [V, K]" if values_first else "recurrent, state [K, V]"
         yield note, Pipeline(run, case, values_first).calls()
 
 

@@ -13,6 +13,7 @@ from peers.cases import Case, Run, Timing
 
 RESULT_PREFIX = "result: "
 TUNING_TOKENS = 8192
+MOST_WARMED_TOKENS = 32768
 MOST_FAILURES_IN_A_ROW = 3
 
 Results = Iterator[tuple[Case, Timing]]
@@ -61,7 +62,15 @@ def warm_fla(report: Path, cases: list[Case], jobs: int) -> None:
         print("fla: tuned", *(case.name for case in group), file=sys.stderr)
 
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(warm, groups.values()))
+        list(pool.map(warm, (group[:1] for group in groups.values())))
+        # Some kernels are compiled again for each batch size. Large cases would not fit together.
+        rest = [
+            case
+            for group in groups.values()
+            for case in group[1:]
+            if case.tokens <= MOST_WARMED_TOKENS
+        ]
+        list(pool.map(warm, filter(None, (rest[job::jobs] for job in range(jobs)))))
 
 
 def time_ggml(program: Path, run: Run, cases: list[Case]) -> Results:

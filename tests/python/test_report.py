@@ -30,8 +30,10 @@ def cases():
     }
 
 
-def report(folder, cases, *flags, hardware="NVIDIA H100"):
-    points = [{"size": size, "median_us": 2.0 * size, "floor_us": size} for size in (1, 8)]
+def report(folder, cases, *flags, hardware="NVIDIA H100", fla_us=()):
+    points = [{"size": size, "median_us": 2.0 * size, "floor_us": size} for size in (1, 2, 4, 8)]
+    for point, us in zip(points, fla_us, strict=False):
+        point["peers"] = {"fla": {"median_us": us}}
     saved = {"hardware": hardware, "cases": [*cases.values()], "series": {"kda-h4-length": points}}
     (folder / "saved.json").write_text(json.dumps(saved))
     command = [sys.executable, BENCH / "report.py", folder / "saved.json", *flags]
@@ -49,6 +51,11 @@ def test_the_fastest_peer_counts_and_is_labelled(tmp_path, cases):
     assert "245 | FLA, recorded" in text
     assert "2100 | FlexAttention, recorded" in text
     assert "30 of 31 targets are met" in text
+
+
+def test_a_curve_shows_where_the_peer_comes_closest(tmp_path, cases):
+    text = report(tmp_path, cases, fla_us=(6.0, None, 4.0, 32.0)).stdout
+    assert "| `kda-h4-length` | fla | 3 of 4 | 0.50 | 4 | 2.00 |" in text
 
 
 def test_it_rewrites_only_its_sections(tmp_path, cases):

@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "cli/bench/cases.hpp"
 
 namespace attnkit::cli {
 
@@ -13,6 +16,8 @@ struct SweepPoint {
   double median_us = 0;
   double floor_us = 0;
   std::vector<std::string> kernels;
+  std::optional<BenchCase> core;  // none for a projection
+  std::int64_t copies = 1;        // that its calls rotate through
 };
 
 struct Cliff {

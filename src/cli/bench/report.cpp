@@ -173,7 +173,9 @@ std::string to_json(Device device, const std::string& hardware, const Machine& m
       points.push_back({{"size", point.size},
                         {"median_us", point.median_us},
                         {"floor_us", point.floor_us},
-                        {"kernels", point.kernels}});
+                        {"kernels", point.kernels},
+                        {"copies", point.copies}});
+      if (point.core) points.back()["work"] = work_json(*point.core);
     }
   }
   return report.dump() + "\n";

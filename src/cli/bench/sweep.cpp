@@ -141,7 +141,7 @@ SweepPoint time_point(Context& context, const Machine& machine, const SweepCall&
   const double median_us = time_calls(context, {.budget_us = machine.budget_us, .least_replays = 3},
                                       ceil_div(repeats, round) * round,
                                       [&](std::int64_t index) { call.launch(index % copies); });
-  return {size, median_us, floor_us, kernels_that_ran(context)};
+  return {size, median_us, floor_us, kernels_that_ran(context), call.core, copies};
 }
 
 }  // namespace

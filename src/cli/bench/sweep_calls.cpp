@@ -91,9 +91,12 @@ std::int64_t SweepCalls::copies_for(std::int64_t bytes_read, std::int64_t bytes_
 }
 
 SweepCall SweepCalls::core(const BenchCase& c) {
-  if (c.inkling) return paged_attention(c);
-  if (!c.sparse) return delta_rule(c);
-  return c.sparse->selects ? select(c) : sparse_attention(c);
+  SweepCall call = c.inkling           ? paged_attention(c)
+                   : !c.sparse         ? delta_rule(c)
+                   : c.sparse->selects ? select(c)
+                                       : sparse_attention(c);
+  call.core = c;
+  return call;
 }
 
 SweepCall SweepCalls::delta_rule(const BenchCase& c) {

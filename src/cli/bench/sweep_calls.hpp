@@ -19,6 +19,7 @@ struct SweepCall {
   std::int64_t copies = 1;
   int period = 1;
   std::function<void(std::int64_t copy)> launch;
+  std::optional<BenchCase> core;  // none for a projection
 };
 
 class SweepCalls {
