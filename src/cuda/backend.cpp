@@ -118,7 +118,10 @@ class CudaBackend final : public Backend, public CudaParallelBackend {
 
   void delta_rule(Step& step, const DeltaRuleCall& call) override {
     const DeviceGuard guard(index_);
-    run_rule(step, gpu(), call, choose_rule(call, chunked_declines(gpu(), call), step.log));
+    const char* refusal = chunked_declines(gpu(), call);
+    // The workspace must also serve a pool that the recurrent kernel is slow on.
+    if (refusal == nullptr && !step.planning) refusal = chunks_are_slower(gpu(), call);
+    run_rule(step, gpu(), call, choose_rule(call, refusal, step.log));
   }
 
   void delta_mixer(Step& step, const MixerCall& call) override {

@@ -86,6 +86,15 @@ const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs) {
   return vectors_decline({rows}, static_cast<int>(input.size(1)));
 }
 
+const char* chunks_are_slower(const Gpu& gpu, const DeltaRuleCall& call) {
+  // So many steps take as long as one chunk, while the heads are few. A ring's are slower.
+  const int longest = call.per_channel ? 18 : 12;
+  const std::int64_t heads = std::int64_t{call.sequences.count} * call.value_heads;
+  const bool steps_win = call.sequences.max_length <= longest && 2 * heads <= gpu.multiprocessors &&
+                         !call.ring.exists() && registers_decline(call) == nullptr;
+  return steps_win && !gpu.batch_invariant ? "so few tokens are quicker one by one" : nullptr;
+}
+
 RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, KernelLog& log) {
   const char* useless = chunks_are_useless(call.sequences);
   const char* refusal = useless != nullptr ? useless : chunked_refusal;

@@ -52,7 +52,10 @@ struct RuleRoute {
   bool tails = false;    // this is the later pass over their checkpoints; see cuda/tails.cuh
 };
 
-/// `chunked_refusal` is what `chunked_declines` says of the call.
+/// Why the recurrent kernel is quicker for a call of the delta rule alone, or null.
+const char* chunks_are_slower(const Gpu& gpu, const DeltaRuleCall& call);
+
+/// `chunked_refusal` is what `chunked_declines` or `chunks_are_slower` says of the call.
 RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, KernelLog& log);
 
 struct MixerRoute {

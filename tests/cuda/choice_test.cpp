@@ -102,6 +102,23 @@ TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
   EXPECT_THAT(logged(), ElementsAre("cuda.chunked: every sequence is short", "cuda.recurrent"));
 }
 
+TEST_F(ChoiceTest, AFewTokensOfFewHeadsAreQuickerOneByOne) {
+  const auto steps = [](int sequences, int length, bool per_channel, const Gpu& gpu = kH100) {
+    DeltaRuleCall call = decode(sequences);
+    call.sequences.max_length = length;
+    call.per_channel = per_channel;
+    return chunks_are_slower(gpu, call) != nullptr;
+  };
+  EXPECT_TRUE(steps(1, 12, false));
+  EXPECT_FALSE(steps(1, 13, false));
+  EXPECT_TRUE(steps(2, 18, true));
+  EXPECT_FALSE(steps(2, 19, true));
+  EXPECT_FALSE(steps(3, 9, true));
+  Gpu invariant = kH100;
+  invariant.batch_invariant = true;
+  EXPECT_FALSE(steps(1, 9, true, invariant));
+}
+
 TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
   EXPECT_FALSE(route(prefill(), "a reason").chunked);
   EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent"));

@@ -16,6 +16,8 @@ namespace {
 // wrong short one, with room for the scatter of a small sample.
 constexpr double kPartScatter = 2;
 constexpr int kLongestStepped = 8;  // on a GPU, longer sequences go to the chunked kernels
+constexpr int kLongestSteppedCore = 18;  // but from this length on, if the heads are few
+constexpr int kMostSteppedHeads = 72;
 constexpr std::size_t kMostPartsShown = 8;
 
 // The errors of equal parts of two runs of values, to show where a fault lies.
@@ -234,7 +236,11 @@ void Rig::check_kernels() const {
   const auto is_long = [&](const Live& sequence) {
     return sequence.length > kLongestStepped && !call_.pieces[sequence.index].accepted;
   };
-  if (can_chunk && std::ranges::any_of(live_, is_long)) {
+  const auto must_chunk = [&](const Live& sequence) {
+    const bool few_heads = std::ssize(call_.pieces) * config_.value_heads <= kMostSteppedHeads;
+    return is_long(sequence) && (!few_heads || sequence.length > kLongestSteppedCore);
+  };
+  if (can_chunk && std::ranges::any_of(live_, must_chunk)) {
     const auto ran = [&](const char* name) { return ran_kernel(context_, name); };
     EXPECT_TRUE(runs_hopper_kernels(context_)
                     ? ran("scan_hopper") || ran("chunked_pipeline") || ran("chunked_fused")

@@ -80,7 +80,7 @@ class RunningSoftmax {
   template <int kCount>
   __device__ __forceinline__ Rescale weigh(Block (&scores)[kCount], float to_log2) {
     Rescale rescale;
-    if (may_outgrow(scores, to_log2)) {
+    if (kCount == 1 || may_outgrow(scores, to_log2)) {
       float tops[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}};
       for_each_value(scores, [&](float score, int half, int column) {
         tops[half][column % 2] = fmaxf(tops[half][column % 2], score);

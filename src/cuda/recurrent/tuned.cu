@@ -20,12 +20,16 @@
 namespace attnkit::cuda {
 namespace {
 
+struct Prefetches {
+  int early_sequences = 0;  // whose state is prefetched while earlier kernels still run
+  int lead = 0;             // a block prefetches its share of the sequence so much later, if any
+};
+
 struct RecurrentParams {
   FeedParams feed;
   Division division;
   PoolBytes pool;
-  int early_sequences = 0;  // whose state is prefetched while earlier kernels still run
-  int lead = 0;             // a block prefetches its share of the sequence so much later, if any
+  Prefetches prefetches;
   int heads_per_block = 1;
   bool clustered = false;
 };
@@ -43,15 +47,15 @@ __device__ void serve_head(const RecurrentParams& params, const Share& share, bo
   TokenFeed<kMixer> feed(params.feed, head, share.member);
   Tile state(params.pool, head, share.first_value);
   Cursor output(division.output, share.member, kMixer ? threadIdx.x : state.output_value());
-  if (division.sequence() < params.early_sequences) {
+  if (division.sequence() < params.prefetches.early_sequences) {
     if (threadIdx.x == 0) ptx::prefetch_l2(sequences.offsets + division.sequence());
     if (const int slot = peek_slot(sequences, division.sequence()); slot >= 0) {
       state.prefetch(slot);
       feed.prefetch(slot);
     }
   }
-  const bool looks = threadIdx.x == 0 && params.lead > 0;
-  const Lookahead later(sequences, looks ? division.sequence() + params.lead : -1);
+  const int lead = params.prefetches.lead;
+  const Lookahead later(sequences, threadIdx.x == 0 && lead > 0 ? division.sequence() + lead : -1);
   wait_for_earlier_kernels(feed.addresses() | state.address() | output.address());
 
   serve_sequence<true>(sequences, division, share, [&](const Sequence& sequence) {
@@ -140,20 +144,17 @@ constexpr std::array<PoolKernels, 4> kKernels = {
 
 const PoolKernels& kernels_for(const StatePool& pool) { return kKernels[kind_of_pool(pool)]; }
 
-// Only a plain decode is sure to read the first slot. Prefetching for more than one head on each
-// multiprocessor costs a large batch more than it saves.
-int early_sequences(const Gpu& gpu, const DeltaRuleCall& call, bool chunked) {
-  if (!gpu.hopper() || call.sequences.speculation || chunked) return 0;
-  return std::min(ceil_div(gpu.multiprocessors, call.value_heads), call.sequences.count);
-}
-
-// A block has no loads in flight while it starts and while it stores, which prefetches make up for.
-// Those of a longer lead would leave L2 before they are read.
-int lead(const Gpu& gpu, const DeltaRuleCall& call) {
-  constexpr int kLeadBytes = 4 << 20;
-  const PoolBytes pool(call.state);
-  if (!gpu.hopper() || call.sequences.speculation || !Lookahead::suits(pool)) return 0;
-  return std::max<int>(kLeadBytes / (kTunedHeadDim * pool.line_stride) / call.value_heads, 1);
+// A block has no loads in flight while it starts and while it stores, so it prefetches for a later
+// sequence. The first sequences prefetch for themselves. Only a plain decode is sure to read the
+// first slot, and with a longer lead L2 would drop states before they are read.
+Prefetches plan_prefetches(const Gpu& gpu, const DeltaRuleCall& call, bool chunked) {
+  constexpr std::int64_t kLeadBytes = 4 << 20;
+  if (!gpu.hopper() || call.sequences.speculation) return {};
+  const std::int64_t state_bytes =
+      std::int64_t{call.value_heads} * kTunedHeadDim * kTunedHeadDim * size_of(call.state.dtype);
+  const auto lead = static_cast<int>(ceil_div(kLeadBytes, state_bytes));
+  return {.early_sequences = chunked ? 0 : std::min(lead, call.sequences.count),
+          .lead = Lookahead::suits(PoolBytes(call.state)) ? lead : 0};
 }
 
 }  // namespace
@@ -178,7 +179,7 @@ void run_recurrent(const Step& step, const Gpu& gpu, const DeltaRuleCall& call, 
   const int blocks = division.heads_per_key * kernel.blocks_per_head;
   launch_divided(step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes}, call,
                  RecurrentParams{FeedParams(call), division, PoolBytes(call.state),
-                                 early_sequences(gpu, call, route.chunked), lead(gpu, call)});
+                                 plan_prefetches(gpu, call, route.chunked)});
 }
 
 void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, MixerRoute route) {
@@ -189,7 +190,7 @@ void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, Mixe
       step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes, blocks},
       call.rule,
       RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
-                      early_sequences(gpu, call.rule, route.chunked), lead(gpu, call.rule),
+                      plan_prefetches(gpu, call.rule, route.chunked),
                       division.heads_per_key / blocks, blocks > 1});
 }
 
