@@ -15,7 +15,7 @@ namespace {
 // A limit holds for a whole tensor. Parts are checked too, so that a long sequence cannot hide a
 // wrong short one, with room for the scatter of a small sample.
 constexpr double kPartScatter = 2;
-constexpr int kLongestStepped = 8;  // on a GPU, longer sequences go to the chunked kernels
+constexpr int kLongestStepped = 8;       // on a GPU, longer sequences go to the chunked kernels
 constexpr int kLongestSteppedCore = 18;  // but from this length on, if the heads are few
 constexpr int kMostSteppedHeads = 72;
 constexpr std::size_t kMostPartsShown = 8;

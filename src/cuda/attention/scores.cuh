@@ -115,23 +115,12 @@ class RunningSoftmax {
   // first tile. Weights then stay under 2^8, well within fp16.
   static constexpr float kSlack = 8;
 
-  // Positive floats have the order of their bits, and Hopper takes the largest of three integers in
-  // one instruction. That gives the larger of the maximum and zero.
+  // Half the work of finding the maximum.
   template <int kCount>
   __device__ __forceinline__ bool may_outgrow(const Block (&scores)[kCount], float to_log2) const {
-    int tops[4] = {};
-#pragma unroll
-    for (const Block& block : scores) {
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        tops[pair] = __vimax3_s32(tops[pair], __float_as_int(block.pairs[pair].x),
-                                  __float_as_int(block.pairs[pair].y));
-      }
-    }
-    const auto within = [&](int half) {
-      return __int_as_float(max(tops[half], tops[half + 2])) * to_log2 <= shifts_[half] + kSlack;
-    };
-    return !__all_sync(tile::kWholeWarp, within(0) && within(1));
+    const float2 tops = tile::positive_tops(scores);
+    return !__all_sync(tile::kWholeWarp, tops.x * to_log2 <= shifts_[0] + kSlack &&
+                                             tops.y * to_log2 <= shifts_[1] + kSlack);
   }
 
   __device__ __forceinline__ Rescale follow(const float (&tops)[2]) {

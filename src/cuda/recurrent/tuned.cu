@@ -186,12 +186,11 @@ void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, Mixe
   const Division division(call.rule, route.chunked);
   const auto& kernel = kernels_for(call.rule.state).mixer;
   const int blocks = route.cluster_blocks;
-  launch_divided(
-      step, gpu, kernel.function, {blocks, kRecurrentThreads, kernel.shared_bytes, blocks},
-      call.rule,
-      RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
-                      plan_prefetches(gpu, call.rule, route.chunked),
-                      division.heads_per_key / blocks, blocks > 1});
+  launch_divided(step, gpu, kernel.function,
+                 {blocks, kRecurrentThreads, kernel.shared_bytes, blocks}, call.rule,
+                 RecurrentParams{FeedParams(call), division, PoolBytes(call.rule.state),
+                                 plan_prefetches(gpu, call.rule, route.chunked),
+                                 division.heads_per_key / blocks, blocks > 1});
 }
 
 }  // namespace attnkit::cuda

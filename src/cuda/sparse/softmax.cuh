@@ -19,6 +19,11 @@ class RunningSoftmax {
     return fade;
   }
 
+  /// Whether `advance` would leave the shift alone for any product up to `bound`.
+  __device__ __forceinline__ bool covers(float bound, float logit_scale) const {
+    return (bound - shift_) * logit_scale <= kHeadroom;
+  }
+
   __device__ __forceinline__ float weigh(float product, float logit_scale) {
     const float weight = ptx::exp2((product - shift_) * logit_scale);
     sum_ += weight;

@@ -111,10 +111,11 @@ class Scorer {
     if (holds_tile) hand_over(at_.previous());
     Engine::wait<0>(scores);
     if (keys < kListTile) mask(scores, keys);
+    ptx::sync_threads(kScorerBarrier, kWarpgroup);  // every warp has read the rotary values
+    follow(scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half) weigh(scores, half);
     const tile::Strip<tile::Fragment> weights = tile::pack<T>(scores);
-    ptx::sync_threads(kScorerBarrier, kWarpgroup);  // every warp has read the rotary values
 #pragma unroll
     for (int block = 0; block < tile::kBlocks; ++block) {
       tile::store(stage.weights(), warp(), block, weights.blocks[block]);
@@ -136,7 +137,7 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ void weigh(Scores& scores, int half) {
+  __device__ __forceinline__ float advance(const Scores& scores, int half) {
     float largest = -INFINITY;
 #pragma unroll
     for (const tile::Block& block : scores.blocks) {
@@ -144,9 +145,23 @@ class Scorer {
       const float2 right = block.pairs[half + 2];
       largest = fmaxf(largest, fmaxf(fmaxf(left.x, left.y), fmaxf(right.x, right.y)));
     }
+    return softmax_[half].advance(max_lanes(largest, 4), plan_.logit_scale);
+  }
+
+  // The summers wait for the softmax, and few tiles move a shift.
+  __device__ __forceinline__ void follow(const Scores& scores) {
+    const float2 tops = tile::positive_tops(scores.blocks);
+    const bool covered = softmax_[0].covers(tops.x, plan_.logit_scale) &&
+                         softmax_[1].covers(tops.y, plan_.logit_scale);
+    float2 fades = {1, 1};
+    if (!__all_sync(tile::kWholeWarp, covered)) fades = {advance(scores, 0), advance(scores, 1)};
+    if (!leads_row()) return;
+    ring_.factors[at_.stage][member(0)] = fades.x;
+    ring_.factors[at_.stage][member(1)] = fades.y;
+  }
+
+  __device__ __forceinline__ void weigh(Scores& scores, int half) {
     RunningSoftmax& softmax = softmax_[half];
-    const float fade = softmax.advance(max_lanes(largest, 4), plan_.logit_scale);
-    if (leads_row()) ring_.factors[at_.stage][member(half)] = fade;
 #pragma unroll
     for (tile::Block& block : scores.blocks) {
 #pragma unroll

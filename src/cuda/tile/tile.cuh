@@ -118,6 +118,22 @@ __device__ __forceinline__ Block operator*(const Block& x, const Block& y) {
   return elementwise([](float a, float b) { return a * b; }, x, y);
 }
 
+/// For each of the lane's two rows, the largest of its values and zero; or perhaps NaN, if one is.
+/// Positive floats have the order of their bits, and Hopper compares three integers at a time.
+template <int kCount>
+__device__ __forceinline__ float2 positive_tops(const Block (&blocks)[kCount]) {
+  int tops[4] = {};
+#pragma unroll
+  for (const Block& block : blocks) {
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      tops[pair] = __vimax3_s32(tops[pair], __float_as_int(block.pairs[pair].x),
+                                __float_as_int(block.pairs[pair].y));
+    }
+  }
+  return {__int_as_float(max(tops[0], tops[2])), __int_as_float(max(tops[1], tops[3]))};
+}
+
 // The row that this lane names to ldmatrix or stmatrix.
 __device__ __forceinline__ int piece_index(int row, int column) {
   return Tile::index(row * kBlockSize + lane_id() % 16, 2 * column + lane_id() / 16);
