@@ -80,8 +80,9 @@ class KernelLog {
 using HostCopies = std::vector<std::vector<std::byte>>;
 
 /// One pass over a call. Every call makes two. The planning pass checks arguments, chooses kernels
-/// and takes workspace, but touches no tensor; the second pass does the same and runs. So whatever
-/// can be refused is refused before any state changes, and size queries cannot drift from calls.
+/// and takes workspace, but touches no tensor; the second pass does the same, or a part of it, and
+/// runs. So whatever can be refused is refused before any state changes, and size queries cannot
+/// drift from calls.
 struct Step {
   Backend& backend;
   void* stream;

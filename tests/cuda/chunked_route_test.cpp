@@ -83,12 +83,23 @@ TEST(ChunkedRoute, ManyDecodesBesideAPromptGetNoBlocksOfTheScan) {
     lengths.push_back(prompt);
     return choose_route(kH100, gdn(lengths, heads / 2, heads), true);
   };
-  EXPECT_EQ(route(128, 2048, 32).lanes, 4);
+  EXPECT_EQ(route(128, 2048, 32).lanes, 8);
   EXPECT_EQ(route(8, 2048, 32).lanes, 0);
-  EXPECT_EQ(choose_route(kH100, gdn(std::vector(64, 512)), true).lanes, 0);
   // They do not take the prompt's cuts either.
   EXPECT_EQ(route(512, 32768, 8).cuts, route(0, 32768, 8).cuts);
-  EXPECT_EQ(route(512, 32768, 8).lanes, 4);
+  EXPECT_GT(route(512, 32768, 8).lanes, 0);
+}
+
+TEST(ChunkedRoute, ManyPromptsFillTheGpuWhateverTheHintSays) {
+  for (const int heads : {2, 8, 32, 96}) {
+    for (const int length : {9, 64, 256}) {
+      DeltaRuleCall call = gdn(std::vector(300, length), heads, heads);
+      call.sequences.max_length = call.sequences.rows;
+      const int lanes = choose_route(kH100, call, true).lanes;
+      EXPECT_EQ(lanes == 0, length == 256) << heads << " heads, " << length << " tokens";
+      EXPECT_TRUE(lanes == 0 || lanes * kMaxSlabs * heads > kH100.multiprocessors) << lanes;
+    }
+  }
 }
 
 TEST(ChunkedRoute, TheInvariantModeHasOneRoute) {

@@ -171,6 +171,14 @@ TEST_P(HardCase, CutsDoNotMatter) {
   }
 }
 
+TEST_P(HardCase, AFewTokensOfOneSequenceAreNotChunked) {
+  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "it is a choice among GPU kernels";
+  for (const int length : {12, 13}) {
+    Rig(context(), {.slots = 1}).run({{resumed(length, 0)}});
+    EXPECT_EQ(ran_kernel(context(), "chunked_prepare"), length == 13);
+  }
+}
+
 // Records `recorded`, then replays it on the contents of each later call, which has its shapes.
 void expect_replays_match(Context& context, const Config& config, const Call& recorded,
                           const std::vector<Call>& replayed) {

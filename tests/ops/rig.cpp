@@ -15,8 +15,10 @@ namespace {
 // A limit holds for a whole tensor. Parts are checked too, so that a long sequence cannot hide a
 // wrong short one, with room for the scatter of a small sample.
 constexpr double kPartScatter = 2;
-constexpr int kLongestStepped = 8;       // on a GPU, longer sequences go to the chunked kernels
-constexpr int kLongestSteppedCore = 18;  // but from this length on, if the heads are few
+constexpr int kLongestStepped = 8;  // on a GPU, longer sequences go to the chunked kernels
+// The same for a core of few heads, at most.
+constexpr int kLongestSteppedGdn = 12;
+constexpr int kLongestSteppedKda = 18;
 constexpr int kMostSteppedHeads = 72;
 constexpr std::size_t kMostPartsShown = 8;
 
@@ -236,9 +238,15 @@ void Rig::check_kernels() const {
   const auto is_long = [&](const Live& sequence) {
     return sequence.length > kLongestStepped && !call_.pieces[sequence.index].accepted;
   };
+  const bool can_fuse = config_.op == Op::kMixer && can_chunk && config_.key_dim == 128 &&
+                        config_.value_dim == 128 && config_.width == 4 &&
+                        config_.slot_gap % 4 == 0 && !config_.history_dtype &&
+                        config_.value_heads == config_.key_heads * (config_.per_channel ? 1 : 2);
+  const bool may_step =
+      !can_fuse && std::ssize(call_.pieces) * config_.value_heads <= kMostSteppedHeads;
+  const int longest = config_.per_channel ? kLongestSteppedKda : kLongestSteppedGdn;
   const auto must_chunk = [&](const Live& sequence) {
-    const bool few_heads = std::ssize(call_.pieces) * config_.value_heads <= kMostSteppedHeads;
-    return is_long(sequence) && (!few_heads || sequence.length > kLongestSteppedCore);
+    return is_long(sequence) && !(may_step && sequence.length <= longest);
   };
   if (can_chunk && std::ranges::any_of(live_, must_chunk)) {
     const auto ran = [&](const char* name) { return ran_kernel(context_, name); };
@@ -249,10 +257,6 @@ void Rig::check_kernels() const {
   if (config_.hopper_route != nullptr && runs_hopper_kernels(context_)) {
     EXPECT_TRUE(ran_kernel(context_, config_.hopper_route));
   }
-  const bool can_fuse = config_.op == Op::kMixer && can_chunk && config_.key_dim == 128 &&
-                        config_.value_dim == 128 && config_.width == 4 &&
-                        config_.slot_gap % 4 == 0 && !config_.history_dtype &&
-                        config_.value_heads == config_.key_heads * (config_.per_channel ? 1 : 2);
   if (can_fuse && !live_.empty()) {
     EXPECT_TRUE(ran_kernel(context_, "recurrent_mixer")) << describe_kernels(context_);
   }

@@ -38,10 +38,10 @@ Call among_decodes(const Call& call, int decodes) {
 // More than twice as many prompts as lanes, so some blocks scan three in a row.
 Call one_long_prompt_among_others() {
   Call call{{resumed(700, 0)}};
-  for (const int length : {9, 130, 17, 64, 10, 65, 33, 20, 12, 11}) {
+  for (const int length : {9, 130, 17, 64, 10, 65, 33, 20, 12, 11, 9, 13, 10, 14, 9, 15, 16}) {
     call.pieces.push_back({length, {0}, length % 2 == 1});
   }
-  return among_decodes(call, 3);
+  return among_decodes(call, 1);
 }
 
 }  // namespace
@@ -74,7 +74,10 @@ std::vector<Scenario> route_scenarios() {
                      .hopper_route = "cuts"};
     add_variants(cut, long_sequences());
     add(cut, long_sequences(), "f16", as_f16_mixer);
-    add(cut, among_decodes(long_sequences(), 70), "among_decodes", [](Config& /*c*/) {});
+    for (const char* route : {"cuts", "lanes"}) {
+      add(cut, among_decodes(long_sequences(), 90), "among_decodes",
+          [&](Config& c) { c.hopper_route = route; });
+    }
 
     const Config lanes{.per_channel = per_channel,
                        .key_heads = per_channel ? 16 : 8,

@@ -5,6 +5,7 @@
 
 #include "core/context_state.hpp"
 #include "core/ring.hpp"
+#include "ops/rig.hpp"
 #include "ops/serving_rig.hpp"
 #include "support/errors.hpp"
 #include "support/targets.hpp"
@@ -248,6 +249,30 @@ TEST_P(Serving, TheBatchAndTheThreadsChangeNoBit) {
     }
     EXPECT_TRUE(same_values(alone.expect_slots({1}).values(), crowded.expect_slots({1}).values()));
   });
+}
+
+TEST_P(Serving, ManyDecodesBesideAPromptChangeNoBit) {
+  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "only a GPU has lanes for them";
+  constexpr int kDecodes = 40;
+  constexpr int kPrompt = 200;
+  Context invariant({GetParam().kind}, {.portable = GetParam().portable, .batch_invariant = true});
+  for (const bool per_channel : {false, true}) {
+    const Config config{.op = Op::kMixer,
+                        .per_channel = per_channel,
+                        .key_heads = 16,
+                        .value_heads = 16,
+                        .slots = kDecodes + 1};
+    Rig alone(invariant, config);
+    Rig crowded(invariant, config);
+    const Inputs inputs = alone.random_inputs(kDecodes + kPrompt);
+    const Piece prompt = resumed(kPrompt, kDecodes);
+    const Array expected = alone.run({{prompt}}, inputs.slice(kDecodes, kPrompt)).actual;
+    Call call = decode(first_slots(kDecodes));
+    call.pieces.push_back(prompt);
+    const Array actual = crowded.run(call, inputs).actual;
+    EXPECT_TRUE(ran_kernel(invariant, "lanes"));
+    EXPECT_TRUE(same_values(actual.rows(kDecodes, kPrompt), expected.values()));
+  }
 }
 
 TEST_P(Serving, ARecordingReadsDraftsAndCheckpointsAtReplay) {

@@ -5,15 +5,21 @@
 // neighbouring profiles, 8 bytes, of both operands.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 
 #include "cuda/attention/scores.cuh"
 
 namespace attnkit::cuda::attention {
 
+/// Earlier keys have no bias for a query at `position` or later.
+__device__ __forceinline__ int first_biased_key(const BiasPart& bias, int position) {
+  return bias.kind == BiasPart::Kind::kNone ? INT_MAX : position - bias.extent + 1;
+}
+
 /// Whether a query at `position` or later has any bias for keys up to `last_key`.
 __device__ __forceinline__ bool within_extent(const BiasPart& bias, int position, int last_key) {
-  return bias.kind != BiasPart::Kind::kNone && position - last_key < bias.extent;
+  return last_key >= first_biased_key(bias, position);
 }
 
 /// A lane's share of a row of coefficients or profiles, or zeros for a null row.

@@ -78,9 +78,7 @@ class Consumer {
     first_key_ = __shfl_sync(tile::kWholeWarp, task.keys.begin, 0);
     end_key_ = __shfl_sync(tile::kWholeWarp, task.keys.end, 0);
     first_position_ = __shfl_sync(tile::kWholeWarp, task.positions[0], 0);
-    first_biased_key_ = call_.bias.kind == BiasPart::Kind::kNone
-                            ? INT_MAX
-                            : first_position_ - call_.bias.extent + 1;
+    first_biased_key_ = first_biased_key(call_.bias, first_position_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int slot = warp_ * kBlockSize + tile::pair_row(half);

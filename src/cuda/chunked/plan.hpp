@@ -55,7 +55,7 @@ struct Schedule {
   };
 
   Counts* counts = nullptr;
-  int* sequences = nullptr;  // indices; negative ones are skipped
+  int* sequences = nullptr;  // indices; negative only if the offsets are out of order
   Entry* chunks = nullptr;   // not for the fused kernel
   int* prepared = nullptr;   // only for the pipeline; [chunks, read_heads]: 1 once it is
 };

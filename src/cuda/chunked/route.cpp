@@ -88,15 +88,20 @@ int prepare_parts(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
   return parts;
 }
 
-// A block that finds a decode in its place holds a whole multiprocessor for a microsecond.
-int count_lanes(const Gpu& gpu, const DeltaRuleCall& call, const Load& load, bool cut) {
+// A block that finds a decode in its place holds a whole multiprocessor for a microsecond. The host
+// cannot tell how many prompts there are, so the lanes fill whole waves, and idle ones cost a few
+// percent of what the rows do.
+int count_lanes(const Gpu& gpu, const DeltaRuleCall& call) {
+  constexpr int kRowsPerLane = 256;
+  constexpr int kLeastWaves = 2;
   constexpr int kWavesWorthListing = 6;
-  const int blocks = kMaxSlabs * call.value_heads;
-  const double prompts = 2 * std::ceil(1 / load.longest_share);
-  // The cuts' own blocks fill the GPU.
-  const double lanes = std::max<double>(prompts, cut ? 0 : ceil_div(gpu.multiprocessors, blocks));
-  const double spared = (call.sequences.count - lanes) * blocks;
-  return spared > kWavesWorthListing * gpu.multiprocessors ? static_cast<int>(lanes) : 0;
+  const std::int64_t blocks = kMaxSlabs * call.value_heads;
+  const std::int64_t wave = gpu.multiprocessors;
+  const std::int64_t waves = std::max<std::int64_t>(
+      ceil_div(call.sequences.rows / kRowsPerLane * blocks, wave), kLeastWaves);
+  const std::int64_t lanes = std::max<std::int64_t>(waves * wave / blocks, 1);
+  const std::int64_t spared = (call.sequences.count - lanes) * blocks;
+  return spared > kWavesWorthListing * wave ? static_cast<int>(lanes) : 0;
 }
 
 // Every head needs one from the start. Without a convolution, two thirds of the blocks prepare as
@@ -122,10 +127,10 @@ int max_cuts(const Gpu& gpu, const DeltaRuleCall& call) {
 }
 
 Route choose_route(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
-  const Load load(gpu, call);
-  Route best{.parts = prepare_parts(gpu, call, mixer),
-             .lanes = count_lanes(gpu, call, load, false)};
+  const int lanes = count_lanes(gpu, call);
+  Route best{.parts = prepare_parts(gpu, call, mixer), .lanes = lanes};
   if (call.value_dim > kMaxSlabs * kSlab) return best;
+  const Load load(gpu, call);
   double least = load.in_turn(1);
   const auto consider = [&](const Route& route, double time) {
     if (time >= least) return;
@@ -135,7 +140,7 @@ Route choose_route(const Gpu& gpu, const DeltaRuleCall& call, bool mixer) {
   for (int cuts = 1; cuts <= max_cuts(gpu, call); ++cuts) {
     // The cuts spread over all sequences, so the longest gets only its share.
     const auto pieces = static_cast<int>(std::lround((cuts + 1) * load.longest_share));
-    consider({.method = Method::kCut, .cuts = cuts, .lanes = count_lanes(gpu, call, load, true)},
+    consider({.method = Method::kCut, .cuts = cuts, .lanes = lanes},
              load.in_turn(std::max(pieces, 1)));
   }
   // The other kernels round differently.
