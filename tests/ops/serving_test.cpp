@@ -262,14 +262,19 @@ TEST_P(Serving, ManyDecodesBesideAPromptChangeNoBit) {
                         .key_heads = 16,
                         .value_heads = 16,
                         .slots = kDecodes + 1};
-    Rig alone(invariant, config);
-    Rig crowded(invariant, config);
-    const Inputs inputs = alone.random_inputs(kDecodes + kPrompt);
+    const Inputs inputs = Rig(invariant, config).random_inputs(kDecodes + kPrompt);
+    const auto output_of = [&](const Call& call, int first_row) {
+      Rig rig(invariant, config);
+      rig.stage(call, inputs.slice(first_row, call.rows()));
+      rig.device().launch();
+      rig.device().fetch({kDecodes}, {kDecodes});
+      return rig.device().output();
+    };
     const Piece prompt = resumed(kPrompt, kDecodes);
-    const Array expected = alone.run({{prompt}}, inputs.slice(kDecodes, kPrompt)).actual;
+    const Array expected = output_of({{prompt}}, kDecodes);
     Call call = decode(first_slots(kDecodes));
     call.pieces.push_back(prompt);
-    const Array actual = crowded.run(call, inputs).actual;
+    const Array actual = output_of(call, 0);
     EXPECT_TRUE(ran_kernel(invariant, "lanes"));
     EXPECT_TRUE(same_values(actual.rows(kDecodes, kPrompt), expected.values()));
   }

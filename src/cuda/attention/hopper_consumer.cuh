@@ -96,7 +96,6 @@ class Consumer {
     const Task& task = pipeline_.tasks[number % 2];
     store_output<T>(call_, task.destinations[first + tile::lane_id() % kBlockSize], softmax,
                     output_, pipeline_.queries[number % 2], first);
-    __syncwarp();
     pipeline_.query_buffers.release(number);
   }
 

@@ -15,10 +15,8 @@ constexpr int kConsumerWarps = kPrefillRows / kBlockSize;
 static_assert(kPrefillRows == kWarpgroup && kHopperKeys == kWarpgroup,
               "a thread of the producer looks after one or two queries, or keys");
 
-/// Hardware barriers, after the one of __syncthreads.
+/// The hardware barrier after the one of __syncthreads.
 constexpr int kTicketBarrier = 1;
-constexpr int kWantedBarrier = 2;  // the feed of keys will soon need another task
-constexpr int kFoundBarrier = 3;
 
 struct HopperParams {
   CUtensorMap key_map;
@@ -41,7 +39,7 @@ class DoubleBuffer {
  public:
   __device__ __forceinline__ void init(int fillers) {
     for (ptx::Barrier& barrier : filled_) barrier.init(fillers);
-    for (ptx::Barrier& barrier : emptied_) barrier.init(kConsumerWarps);
+    for (ptx::Barrier& barrier : emptied_) barrier.init(kConsumers * kWarpgroup);
   }
 
   /// For the producer: waits until the buffer is free, and gives the barrier to arrive on.
@@ -55,10 +53,8 @@ class DoubleBuffer {
     filled_[use % 2].wait(static_cast<int>(use / 2));
   }
 
-  /// For each consumer warp, once all its lanes have finished with the buffer.
-  __device__ __forceinline__ void release(unsigned use) {
-    if (tile::lane_id() == 0) emptied_[use % 2].arrive();
-  }
+  /// For each thread of the consumers, once it has finished with the buffer.
+  __device__ __forceinline__ void release(unsigned use) { emptied_[use % 2].arrive(); }
 
  private:
   ptx::Barrier filled_[2];
@@ -72,8 +68,10 @@ struct Pipeline {
   Matrix<kHopperKeys, kDim> values[2];
   ProfileBand<kPrefillRows, kHopperKeys> bands[2];  // with the keys
   Task tasks[2];                                    // with the queries
-  RowTile found;                                    // for the feed of keys
+  RowTile next_task;                                // for the feed of keys
   int tickets[2];
+  ptx::Barrier task_wanted;
+  ptx::Barrier task_found;
   DoubleBuffer query_buffers;
   DoubleBuffer key_buffers;
   DoubleBuffer value_buffers;

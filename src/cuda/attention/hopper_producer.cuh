@@ -40,13 +40,15 @@ __device__ __forceinline__ void gather_in_turn(const HopperParams& params,
 template <class T, int kDim>
 __device__ __forceinline__ void feed_tasks(const HopperParams& params, Pipeline<kDim>& pipeline) {
   TaskFeed<T, kDim, kHalfGroup> tasks(params, pipeline);
-  for (unsigned number = 0;; ++number) {
+  for (int number = 0;; ++number) {
     const RowTile rows = tasks.find(number);
-    if (threadIdx.x % kHalfGroup == 0) pipeline.found = rows;
-    ptx::arrive_threads(kFoundBarrier, kWarpgroup);
+    if (threadIdx.x % kHalfGroup == 0) {
+      pipeline.next_task = rows;
+      pipeline.task_found.arrive();
+    }
     tasks.send(rows, number);
     if (!rows.sequence.live()) return;
-    ptx::sync_threads(kWantedBarrier, kWarpgroup);
+    pipeline.task_wanted.wait(number);
   }
 }
 
@@ -55,12 +57,12 @@ __device__ __forceinline__ void feed_keys(const HopperParams& params, Pipeline<k
   // A block that took its next task sooner might keep it from an idle one.
   constexpr int kNoticeTiles = 5;
   KeyFeed<T, kDim, kHalfGroup, true> keys(params, pipeline);
-  for (;;) {
-    ptx::sync_threads(kFoundBarrier, kWarpgroup);
-    const RowTile rows = pipeline.found;
+  for (int number = 0;; ++number) {
+    pipeline.task_found.wait(number);
+    const RowTile rows = pipeline.next_task;
     if (!rows.sequence.live()) break;
-    keys.send(rows, [](int at, int tiles) {
-      if (at == max(tiles - kNoticeTiles, 0)) ptx::arrive_threads(kWantedBarrier, kWarpgroup);
+    keys.send(rows, [&](int at, int tiles) {
+      if (at == max(tiles - kNoticeTiles, 0)) pipeline.task_wanted.arrive();
     });
   }
   keys.finish();

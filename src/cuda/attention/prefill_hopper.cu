@@ -25,6 +25,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint4 shared[];
   auto& pipeline = *reinterpret_cast<Pipeline<kDim>*>(shared);
   if (threadIdx.x == 0) {
+    pipeline.task_wanted.init(kHalfGroup);
+    pipeline.task_found.init(1);
     pipeline.query_buffers.init(2 * feeders(params));  // for copies, and for the task
     pipeline.key_buffers.init(feeders(params));
     pipeline.value_buffers.init(feeders(params));
