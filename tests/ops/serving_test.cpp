@@ -267,7 +267,9 @@ TEST_P(Serving, ManyDecodesBesideAPromptChangeNoBit) {
       Rig rig(invariant, config);
       rig.stage(call, inputs.slice(first_row, call.rows()));
       rig.device().launch();
-      rig.device().fetch({kDecodes}, {kDecodes});
+      std::vector<int> slots;
+      for (const Piece& piece : call.pieces) slots.push_back(piece.slots.front());
+      rig.device().fetch(slots, slots);
       return rig.device().output();
     };
     const Piece prompt = resumed(kPrompt, kDecodes);
