@@ -268,6 +268,7 @@ TEST_P(Serving, ManyDecodesBesideAPromptChangeNoBit) {
       rig.stage(call, inputs.slice(first_row, call.rows()));
       rig.device().launch();
       std::vector<int> slots;
+      slots.reserve(call.pieces.size());
       for (const Piece& piece : call.pieces) slots.push_back(piece.slots.front());
       rig.device().fetch(slots, slots);
       return rig.device().output();
