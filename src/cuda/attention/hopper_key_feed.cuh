@@ -6,8 +6,8 @@
 
 namespace attnkit::cuda::attention {
 
-/// For `kThreads` consecutive threads. With kTma the pools have tensor maps, and so are not FP8.
-template <class T, int kDim, int kThreads, bool kTma>
+/// With kTma the pools have tensor maps, and so are not FP8.
+template <class T, int kDim, bool kTma>
 class KeyFeed {
  public:
   __device__ __forceinline__ KeyFeed(const HopperParams& params, Pipeline<kDim>& pipeline)
@@ -55,6 +55,7 @@ class KeyFeed {
 
  private:
   using Tile = Matrix<kHopperKeys, kDim>;
+  static constexpr int kThreads = feeders(kTma);
   static constexpr int kRounds = kHopperKeys / kThreads;
   static_assert(kRounds == 1 || (kRounds == 2 && kTma));
 

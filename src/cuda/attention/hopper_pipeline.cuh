@@ -15,6 +15,11 @@ constexpr int kConsumerWarps = kPrefillRows / kBlockSize;
 static_assert(kPrefillRows == kWarpgroup && kHopperKeys == kWarpgroup,
               "a thread of the producer looks after one or two queries, or keys");
 
+/// The threads of each of the producer's two feeds, which with TMA run side by side.
+ATTNKIT_HOST_DEVICE constexpr int feeders(bool by_tma) {
+  return by_tma ? kWarpgroup / 2 : kWarpgroup;
+}
+
 /// The hardware barrier after the one of __syncthreads.
 constexpr int kTicketBarrier = 1;
 

@@ -10,18 +10,13 @@
 
 namespace attnkit::cuda::attention {
 
-constexpr int kHalfGroup = kWarpgroup / 2;
-
-/// The threads of each feed.
-__device__ __forceinline__ int feeders(const HopperParams& params) {
-  return params.box_rows == 0 ? kWarpgroup : kHalfGroup;
-}
+constexpr int kHalfGroup = feeders(/*by_tma=*/true);
 
 template <class T, int kDim>
 __device__ __forceinline__ void gather_in_turn(const HopperParams& params,
                                                Pipeline<kDim>& pipeline) {
-  TaskFeed<T, kDim, kWarpgroup> tasks(params, pipeline);
-  KeyFeed<T, kDim, kWarpgroup, false> keys(params, pipeline);
+  TaskFeed<T, kDim, false> tasks(params, pipeline);
+  KeyFeed<T, kDim, false> keys(params, pipeline);
   RowTile upcoming = tasks.find(0);
   tasks.send(upcoming, 0);
   for (unsigned number = 1; upcoming.sequence.live(); ++number) {
@@ -39,7 +34,7 @@ __device__ __forceinline__ void gather_in_turn(const HopperParams& params,
 
 template <class T, int kDim>
 __device__ __forceinline__ void feed_tasks(const HopperParams& params, Pipeline<kDim>& pipeline) {
-  TaskFeed<T, kDim, kHalfGroup> tasks(params, pipeline);
+  TaskFeed<T, kDim, true> tasks(params, pipeline);
   for (int number = 0;; ++number) {
     const RowTile rows = tasks.find(number);
     if (threadIdx.x % kHalfGroup == 0) {
@@ -56,7 +51,7 @@ template <class T, int kDim>
 __device__ __forceinline__ void feed_keys(const HopperParams& params, Pipeline<kDim>& pipeline) {
   // A block that took its next task sooner might keep it from an idle one.
   constexpr int kNoticeTiles = 5;
-  KeyFeed<T, kDim, kHalfGroup, true> keys(params, pipeline);
+  KeyFeed<T, kDim, true> keys(params, pipeline);
   for (int number = 0;; ++number) {
     pipeline.task_found.wait(number);
     const RowTile rows = pipeline.next_task;

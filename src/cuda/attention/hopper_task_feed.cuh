@@ -6,8 +6,7 @@
 
 namespace attnkit::cuda::attention {
 
-/// For `kThreads` consecutive threads.
-template <class T, int kDim, int kThreads>
+template <class T, int kDim, bool kTma>
 class TaskFeed {
  public:
   __device__ __forceinline__ TaskFeed(const HopperParams& params, Pipeline<kDim>& pipeline)
@@ -38,6 +37,8 @@ class TaskFeed {
   }
 
  private:
+  static constexpr int kThreads = feeders(kTma);
+
   __device__ __forceinline__ static int thread() {
     return static_cast<int>(threadIdx.x % kThreads);
   }

@@ -16,7 +16,7 @@ constexpr int kHopperKeys = 128;
 constexpr int kPortableKeys = 64;
 /// Hopper's tiles start at multiples of this, and a last one of so few keys takes a cheaper step.
 constexpr int kHopperAlignment = 32;
-constexpr int kHopperShortKeys = 32;
+constexpr int kHopperShortKeys = kHopperAlignment;  // so that it is whole TMA boxes
 /// Decode blocks that an SM holds, if its shared memory has room for them.
 constexpr int kDecodeBlocksPerSm = 3;
 constexpr int kDecodeSharedBytes = 73 * 1024;

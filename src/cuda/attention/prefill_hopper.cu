@@ -27,9 +27,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     pipeline.task_wanted.init(kHalfGroup);
     pipeline.task_found.init(1);
-    pipeline.query_buffers.init(2 * feeders(params));  // for copies, and for the task
-    pipeline.key_buffers.init(feeders(params));
-    pipeline.value_buffers.init(feeders(params));
+    const int fillers = feeders(params.box_rows != 0);
+    pipeline.query_buffers.init(2 * fillers);  // for copies, and for the task
+    pipeline.key_buffers.init(fillers);
+    pipeline.value_buffers.init(fillers);
   }
   __syncthreads();
   wait_for_earlier_kernels();
