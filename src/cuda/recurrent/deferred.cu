@@ -4,7 +4,7 @@
 // A block takes a whole head, so it alone touches that head's ring. It loads the state into
 // registers, replays the ring there, and runs the tokens. Most decode steps then write only a row
 // of the ring, so reading the state bounds a large batch. Two blocks cannot keep enough of it in
-// flight, so each also prefetches for the block that will take its place.
+// flight, so each also prefetches for a block that will start soon.
 #include <array>
 #include <cstddef>
 
@@ -24,7 +24,7 @@ struct DeferredParams {
   PoolBytes pool;
   int heads_per_block = 1;
   bool clustered = false;
-  int wave = 0;  // the sequences that the GPU serves at once, or 0 to prefetch nothing
+  int lead = 0;  // in sequences: most of those that the GPU serves at once, or 0 for no prefetches
 };
 
 constexpr int kBlocksPerSm = 2;
@@ -55,9 +55,9 @@ __device__ void stage_group(const DeferredParams& params, const Sequence& sequen
   feed.load(sequence.begin + first, count);
   feed.resume(sequence, meanwhile);
   if (!kMixer) meanwhile();
-  // The block that takes this one's place has its tokens there, if the sequences are equally long.
+  // The later block has its tokens there, if the sequences are equally long.
   // A mixer has no registers to spare for this.
-  const int later = params.wave * min(sequence.length, kMaxDrafts);
+  const int later = params.lead * min(sequence.length, kMaxDrafts);
   const int rows_left = params.feed.call.rule.sequences.rows - sequence.begin - sequence.length;
   if (!kMixer && later > 0 && later <= rows_left) feed.prefetch_tokens(later, count);
 
@@ -103,12 +103,10 @@ __device__ void start(const DeferredParams& params, const Sequence& sequence, in
   const HeadRing ring(rule.ring, sequence.slot, head);
   const Quad header = rule.ring.exists() ? quad(ring.header(), 0) : Quad{};
   stage_group<kMixer>(params, sequence, member, syncs, 0, group, [&] {
-    // A mixer's state goes last, so that the tokens are convolved while it arrives.
-    if (!kMixer) state.fetch(sequence.slot, sequence.fresh);
     const RingHeader stored =
         RingHeader::from(header.at[0], header.at[1], header.at[2], rule.ring.rows);
     ring.fetch(rule.ring, sequence.fresh ? 0 : stored.pending);
-    if (kMixer) state.fetch(sequence.slot, sequence.fresh);
+    state.fetch(sequence.slot, sequence.fresh);  // last, or the other loads would queue behind it
     if (threadIdx.x != 0) return;
     const bool saves = saves_checkpoints(rule.sequences, params.division.sequence(), sequence);
     task = {sequence, rule.ring.exists() ? RingStep(stored, sequence, head, saves) : RingStep(),
@@ -191,9 +189,9 @@ __device__ void step_through(const DeferredParams& params, const Sequence& own, 
 
 template <class Tile, bool kMixer>
 __device__ void serve_head(const DeferredParams& params, int member, bool syncs) {
-  const bool looks = threadIdx.x == 0 && params.wave > 0;
+  const bool looks = threadIdx.x == 0 && params.lead > 0;
   const Lookahead later(params.feed.call.rule.sequences,
-                        looks ? params.division.sequence() + params.wave : -1);
+                        looks ? params.division.sequence() + params.lead : -1);
   serve_sequence<false>(params.feed.call.rule.sequences, params.division,
                         {member, 0, kTunedHeadDim}, [&](const Sequence& sequence) {
                           step_through<Tile, kMixer>(params, sequence, member, syncs, later);
@@ -203,7 +201,7 @@ __device__ void serve_head(const DeferredParams& params, int member, bool syncs)
 template <class Tile, bool kMixer>
 __global__ void __launch_bounds__(kRecurrentThreads, kBlocksPerSm)
     deferred(const __grid_constant__ DeferredParams params) {
-  if (threadIdx.x == 0 && params.division.sequence() < params.wave) {
+  if (threadIdx.x == 0 && params.division.sequence() < params.lead) {
     const DeltaRuleCall& rule = params.feed.call.rule;
     Lookahead(rule.sequences, params.division.sequence())
         .prefetch(params.pool, rule.ring,
@@ -234,7 +232,8 @@ void launch_deferred(const Step& step, const Gpu& gpu, DeferredParams params, in
   params.heads_per_block = params.division.heads_per_key / blocks;
   params.clustered = kMixer && blocks > 1;
   if (gpu.hopper() && rule.ring.exists() && Lookahead::suits(params.pool)) {
-    params.wave = std::max(kBlocksPerSm * gpu.multiprocessors / (blocks * rule.key_heads), 1);
+    const int resident = kBlocksPerSm * gpu.multiprocessors;
+    params.lead = std::max(resident * 3 / 4 / (blocks * rule.key_heads), 1);
   }
   const Grid grid{blocks, kRecurrentThreads, ring_copy_bytes(rule.ring), kMixer ? blocks : 1};
   launch_divided(step, gpu, kKernels<kMixer>[kind_of_pool(rule.state)], grid, rule, params);
