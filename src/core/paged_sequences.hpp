@@ -64,13 +64,7 @@ struct PagedSequences {
     const int end = boundary(likely + 1);
     if (begin <= row && row < end) return likely;
     if (row < boundary(0) || row >= boundary(count)) return -1;
-    int low = 0;
-    int high = count;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      (boundary(middle) <= row ? low : high) = middle;
-    }
-    return low;
+    return last_passing(count, [&](int index) { return boundary(index) <= row; });
   }
 };
 

@@ -16,6 +16,21 @@ ATTNKIT_HOST_DEVICE constexpr Int ceil_div(Int value, Int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+/// The last of `count` indices to pass a test that only the first ones pass; or else 0.
+template <class Test>
+ATTNKIT_HOST_DEVICE int last_passing(int count, const Test& passes) {
+  int index = 0;
+  for (int end = count; end - index > 1;) {
+    const int middle = (index + end) / 2;
+    if (passes(middle)) {
+      index = middle;
+    } else {
+      end = middle;
+    }
+  }
+  return index;
+}
+
 ATTNKIT_HOST_DEVICE int bounded_row(int row, int live_rows) {
   const int bounded = row < live_rows ? row : live_rows;
   return bounded > 0 ? bounded : 0;

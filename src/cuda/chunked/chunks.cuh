@@ -28,26 +28,12 @@ __device__ __forceinline__ Chunk chunk_at(const Plan& plan, int index, int posit
   return chunk;
 }
 
-/// The last sequence whose index passes a test that only the first ones pass; or else the first.
-template <class Test>
-__device__ __forceinline__ int last_sequence(const Plan& plan, const Test& passes) {
-  int index = 0;
-  for (int end = plan.call.rule.sequences.count; end - index > 1;) {
-    const int middle = (index + end) / 2;
-    if (passes(middle)) {
-      index = middle;
-    } else {
-      end = middle;
-    }
-  }
-  return index;
-}
-
 /// The chunk that follows a cut. Its length is 0 unless the cut lies inside a sequence.
 __device__ __forceinline__ Chunk chunk_after(const Plan& plan, int cut) {
   const int place = (cut + 1) * plan.cuts.span;
   const auto start = [&](int index) { return plan.call.rule.sequences.boundary(index) / kChunk; };
-  const int index = last_sequence(plan, [&](int at) { return start(at) < place; });
+  const int index =
+      last_passing(plan.call.rule.sequences.count, [&](int at) { return start(at) < place; });
   Chunk chunk = chunk_at(plan, index, place - start(index));
   if (chunk.position <= 0 || chunk.length < 0) chunk.length = 0;
   return chunk;

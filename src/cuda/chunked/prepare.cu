@@ -18,7 +18,8 @@ __device__ __forceinline__ Chunk chunk_from_end(const Plan& plan, int later) {
   if (plan.lanes == 0) {
     // The kernel before is the recurrent one, which serves other sequences.
     let_next_kernel_start();
-    entry.index = last_sequence(plan, [&](int index) { return plan.first_chunk(index) <= number; });
+    entry.index = last_passing(plan.call.rule.sequences.count,
+                               [&](int index) { return plan.first_chunk(index) <= number; });
   } else {
     wait_for_earlier_kernels();
     const int place = plan.schedule.counts->chunks - 1 - later;
