@@ -73,6 +73,8 @@ TEST(SparseChoice, ListsAreCutOnlyToFillTheGpu) {
   SparseAttentionCall short_context = decode(1, 128);
   short_context.sequences.max_context = kListTile;
   EXPECT_EQ(route(kH100, short_context).cuts.pieces, 1);
+  short_context.sequences.max_context = 3 * kListTile;
+  EXPECT_EQ(route(kH100, short_context).cuts.pieces, 3);
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
   EXPECT_EQ(route(invariant, decode(1, 128)).cuts.pieces, 1);
