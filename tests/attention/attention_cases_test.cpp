@@ -148,6 +148,7 @@ void add_long_contexts(Cases& cases) {
   add("long_decode", {{{1, 9000}, {1, 3}, {1, 2047}}});
   add("long_drafts", {{{4, 5000}, {2, 1023}}});
   add("long_drafts_of_two_tiles", {{{12, 9000}}}, {.dim = 64});
+  add("long_drafts_fp8", {{{8, 9000}}}, {.cache_dtype = DType::kF8E4M3, .dim = 64});
   add("long_drafts_padded", {.sequences = {{1, 9000}, {9, 4000}}, .spare_rows = 3});
   add("long_decode_f32", {{{1, 3000}}}, {.dtype = DType::kF32});
   add("long_decode_fp8", {{{1, 9000}, {1, 700}}}, {.cache_dtype = DType::kF8E4M3});
@@ -158,9 +159,35 @@ void add_long_contexts(Cases& cases) {
   add("released_window", {{{700, 0}, {140, 1000}}}, {.heads = 4, .window = 512});
   add("decode_past_128000", {{{1, 131000}}}, {.heads = 4});
   add("local_past_a_million", {{{70, 1048000}, {1, 128000}}}, {.heads = 4, .window = 512});
-  add("chunk_past_128000", {{{40, 127990}}}, {.where = Where::kGpu, .gpu_kernel = "decode"});
+  add("chunk_past_128000", {{{40, 127990}}},
+      {.where = Where::kGpu, .hopper_kernel = "prefill_join"});
   add("prefill_past_128000", {{{640, 127700}}}, {.where = Where::kGpu, .gpu_kernel = "prefill"});
   cases.back().row_step = 211;
+}
+
+// Hopper's prefill divides the keys of the row tiles that would leave SMs idle.
+void add_cut_prefills(Cases& cases) {
+  const auto add = [&](const char* name, const BatchShape& batch, AttentionCase c = {}) {
+    c.name = concat("cut_", name);
+    c.batch = batch;
+    c.row_step = batch.rows() > 100 ? 29 : 1;
+    c.where = Where::kGpu;
+    c.hopper_kernel = "prefill_join";
+    cases.push_back(c);
+  };
+  const BatchShape chunk{{{37, 2100}}};
+  add("chunk", chunk, {.heads = 16, .extent = 1024});
+  add("few_rows", {{{5, 1500}}}, {.heads = 16});
+  add("group_3_f16", chunk, {.dtype = DType::kF16, .heads = 6, .dim = 64});
+  add("fp8", chunk, {.cache_dtype = DType::kF8E4M3});
+  add("page_7_table", chunk, {.bias = Bias::kTable, .page_size = 7});
+  add("window", chunk, {.window = 1100});
+  // The first rows see no key of the last piece.
+  add("past_the_diagonal", {{{128, 1090}}}, {.heads = 2, .log_sum_exp = false});
+  // Some row tiles have fewer tiles of keys than there are pieces.
+  add("beside_prompts", {{{40, 0}, {1, 900}, {50, 4000}, {30, 0, Flaw::kPadding}, {70, 200}}, 3});
+  add("last_wave", {{{290, 1200}}}, {.heads = 64, .kv_heads = 8});
+  add("three_waves", {{{190, 7000}}}, {.heads = 64, .kv_heads = 8});
 }
 
 void add_released_sizes(Cases& cases) {
@@ -217,6 +244,7 @@ Cases all_cases() {
   add_batches(cases);
   add_tile_edges(cases);
   add_long_contexts(cases);
+  add_cut_prefills(cases);
   add_released_sizes(cases);
   add_busy_prefills(cases);
   return cases;

@@ -178,6 +178,9 @@ void AttentionRig::check() const {
   if (c.gpu_kernel != nullptr && context_.device().kind == DeviceKind::kCuda) {
     EXPECT_TRUE(ran_kernel(context_, c.gpu_kernel)) << "expected a " << c.gpu_kernel << " kernel";
   }
+  if (c.hopper_kernel != nullptr && runs_hopper_kernels(context_)) {
+    EXPECT_TRUE(ran_kernel(context_, c.hopper_kernel));
+  }
   check_padding();
   std::vector<LiveRow> rows = live_rows(c.batch);
   std::erase_if(rows, [&](const LiveRow& row) {

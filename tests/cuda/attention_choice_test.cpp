@@ -40,6 +40,13 @@ PagedAttentionCall attention_call(int sequences, int length, int page_size = 16)
       .bias = {BiasPart::Kind::kCoefficients, 1024, 16, rows_of(64, 16)}};
 }
 
+PagedAttentionCall lone_call(int length, int context) {
+  PagedAttentionCall call = attention_call(1, length);
+  call.sequences.live_rows = length;
+  call.sequences.max_context = context;
+  return call;
+}
+
 class AttentionChoice : public testing::Test {
  protected:
   Route route(const PagedAttentionCall& call, const Gpu& gpu = kH100) {
@@ -101,33 +108,42 @@ TEST_F(AttentionChoice, ABatchThatMayBeMixedIsDividedByLength) {
   EXPECT_THAT(verdicts(), ElementsAre("cuda_attention_prefill_hopper_tma"));
 }
 
-TEST_F(AttentionChoice, ALonePromptOfAFewTokensIsAPrefill) {
+TEST_F(AttentionChoice, AFewTokensOfALoneSequenceAreAPrefill) {
   const auto prefills = [&](int length, int context, const Gpu& gpu = kH100) {
-    PagedAttentionCall call = attention_call(1, length);
-    call.sequences.live_rows = length;
-    call.sequences.max_context = context;
-    return route(call, gpu).prefill;
+    return route(lone_call(length, context), gpu).prefill;
   };
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
   EXPECT_TRUE(prefills(8, 8));
   EXPECT_FALSE(prefills(8, 8, invariant));
-  EXPECT_FALSE(prefills(8, 1000));
+  EXPECT_FALSE(prefills(8, 1000, kA100));
+  EXPECT_TRUE(prefills(2, 1000));
+  EXPECT_FALSE(prefills(1, 1000));
+  EXPECT_TRUE(prefills(5, 500));
+  EXPECT_FALSE(prefills(4, 500));
   EXPECT_FALSE(prefills(1, 8));
 }
 
 TEST_F(AttentionChoice, AShortChunkOfALongContextHasItsKeysDivided) {
-  const auto prefills = [&](int length, int context, int window = PagedAttentionCall::kNoWindow) {
-    PagedAttentionCall call = attention_call(1, length);
-    call.sequences.live_rows = length;
-    call.sequences.max_context = context;
-    call.window = window;
-    return route(call).prefill;
+  const auto cuts = [&](const PagedAttentionCall& call, const Gpu& gpu = kH100) {
+    return route(call, gpu).cut_limits.pieces > 1;
   };
-  EXPECT_FALSE(prefills(32, 100000));
-  EXPECT_TRUE(prefills(256, 100000));
-  EXPECT_TRUE(prefills(32, 500));
-  EXPECT_TRUE(prefills(32, 100000, 512));
+  EXPECT_TRUE(cuts(lone_call(32, 100000)));
+  EXPECT_THAT(verdicts(),
+              ElementsAre("cuda_attention_prefill_hopper_tma", "cuda_attention_prefill_join"));
+  EXPECT_FALSE(cuts(lone_call(32, 500)));
+  EXPECT_FALSE(cuts(lone_call(2000, 2000)));
+  EXPECT_FALSE(cuts(lone_call(8000, 100000)));
+  PagedAttentionCall local = lone_call(32, 100000);
+  local.window = 512;
+  EXPECT_FALSE(cuts(local));
+  Gpu invariant = kH100;
+  invariant.batch_invariant = true;
+  EXPECT_FALSE(cuts(lone_call(32, 100000), invariant));
+
+  EXPECT_FALSE(route(lone_call(24, 100000), kA100).prefill);
+  EXPECT_TRUE(route(lone_call(256, 100000), kA100).prefill);
+  EXPECT_FALSE(cuts(lone_call(256, 100000), kA100));
 }
 
 TEST_F(AttentionChoice, OtherGpusAndThePortableOptionUseMmaSync) {
@@ -226,6 +242,36 @@ TEST(AttentionPlan, AReleasedWindowTakesFourTilesAndAShortOne) {
     EXPECT_EQ(keys.size(), 4 * kHopperKeys + kHopperShortKeys);
     EXPECT_FALSE(is_short_tile(keys.begin + 3 * kHopperKeys, keys.end));
     EXPECT_TRUE(is_short_tile(keys.begin + 4 * kHopperKeys, keys.end));
+  }
+}
+
+TEST(AttentionPlan, OnlyTheLastWaveIsCutAndItsPiecesFitTheWorkspace) {
+  const CutLimits limits{.pieces = 32, .key_tiles = 64, .blocks = 132};
+  EXPECT_EQ(limits.choose(8).pieces, 16);
+  EXPECT_EQ(limits.choose(192).first, 132);
+  EXPECT_EQ(limits.choose(128).count, 0);
+  for (int tiles = 0; tiles < 1000; ++tiles) {
+    const Cuts cuts = limits.choose(tiles);
+    ASSERT_EQ(cuts.count == 0, cuts.pieces == 1);
+    ASSERT_TRUE(cuts.count == 0 ? cuts.first == INT_MAX : cuts.first + cuts.count == tiles);
+    ASSERT_LE(cuts.count * cuts.pieces, kDecodeBlocksPerSm * limits.blocks);
+  }
+}
+
+TEST(AttentionPlan, PiecesAreWholeTilesThatCoverTheKeysOnce) {
+  Plan plan{.call = attention_call(1, 16), .group = 8};
+  plan.call.window = 5000;
+  for (const int past : {0, 100, 240, 1000, 9001}) {
+    const RowTile tile{.sequence = {0, 16, past}};
+    const int pieces = plan.pieces_of(tile, {.pieces = 7});
+    int next = plan.hopper_keys(tile).begin;
+    for (int piece = 0; piece < pieces; ++piece) {
+      const Range keys = plan.piece_keys(tile, piece, pieces);
+      EXPECT_EQ(keys.begin, std::exchange(next, keys.end));
+      EXPECT_GT(keys.size(), 0);
+      EXPECT_TRUE(piece + 1 == pieces || keys.size() % kHopperKeys == 0);
+    }
+    EXPECT_EQ(next, past + 16);
   }
 }
 

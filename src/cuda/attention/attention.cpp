@@ -49,6 +49,7 @@ Plan make_plan(Arena& arena, const Gpu& gpu, const PagedAttentionCall& call) {
       arena.take_array<attention::Merge>(gpu.batch_invariant ? wave.blocks : plan.decode_blocks);
   plan.partials = arena.take_array<float>(rows * attention::partial_floats(call.dim));
   plan.tickets = arena.take_array<int>(1);
+  plan.cuts = arena.take_array<attention::Cuts>(1);
   return plan;
 }
 
@@ -108,6 +109,7 @@ void run_paged_attention(Step& step, const Gpu& gpu, const PagedAttentionCall& c
     return;
   }
   plan.decode_length = route.decode_length;
+  plan.cut_limits = route.cut_limits;
   if (!gpu.batch_invariant) {
     if (route.decode) attention::launch_decode(step, gpu, plan);
     attention::launch_finish(step, gpu, plan);
@@ -120,6 +122,7 @@ void run_paged_attention(Step& step, const Gpu& gpu, const PagedAttentionCall& c
   if (!route.prefill) return;
   gpu.hopper() ? attention::launch_hopper_prefill(step, gpu, plan, route.box_rows)
                : attention::launch_portable_prefill(step, gpu, plan);
+  if (plan.cut_limits.pieces > 1) attention::launch_join(step, gpu, plan);
 }
 
 void run_rotate(Step& step, const Gpu& gpu, const RotateCall& call) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <initializer_list>
 #include <numeric>
 
@@ -78,23 +79,34 @@ const char* tensor_cores_decline(const MaskedAttentionCall& call) {
   return nullptr;
 }
 
-// The prefill gives a row tile to one SM however many keys it has. The decode divides the keys,
-// but does about a quarter as much in the same time.
+// The portable prefill gives a row tile to one SM however many keys it has. The decode divides the
+// keys, but does about a quarter as much in the same time.
 bool too_few_row_tiles(const Gpu& gpu, const PagedAttentionCall& call) {
   constexpr int kDecodeSlowdown = 4;
   constexpr int kKeysWorthDividing = 2048;
   const PagedSequences& sequences = call.sequences;
   const int tiles =
       ceil_div(sequences.live_rows * (call.heads / call.kv_heads), kPrefillRows) * call.kv_heads;
-  return tiles * kDecodeSlowdown <= gpu.multiprocessors &&
+  return !gpu.hopper() && tiles * kDecodeSlowdown <= gpu.multiprocessors &&
          std::min(sequences.max_context, call.window) >= kKeysWorthDividing;
 }
 
-// The decode would have no keys to divide, and takes longer for each further row.
-bool is_tiny_prompt(const PagedSequences& sequences) {
-  constexpr int kMostDecodedRows = 2;
-  return sequences.count == 1 && sequences.max_length > kMostDecodedRows &&
-         sequences.max_context <= kHopperKeys;
+// Joining the pieces takes a launch, so a call that cannot gain from them has none.
+CutLimits limit_cuts(const Gpu& gpu, const PagedAttentionCall& call) {
+  constexpr int kLeastKeyTiles = 5;
+  constexpr int kMostWaves = 8;
+  const PagedSequences& sequences = call.sequences;
+  // A lone prompt's last tasks are its first rows, which see few keys besides the cached ones.
+  const int cached = sequences.max_context - (sequences.count == 1 ? sequences.max_length : 0);
+  const int key_tiles = std::min(cached, call.window) / kHopperKeys;
+  const std::int64_t row_tiles = std::int64_t{sequences.live_rows} * call.heads / kPrefillRows;
+  if (!gpu.hopper() || gpu.batch_invariant || key_tiles < kLeastKeyTiles ||
+      row_tiles > std::int64_t{kMostWaves} * gpu.multiprocessors) {
+    return {};
+  }
+  // Joining 16 pieces takes as long as one tile.
+  const auto balanced = static_cast<int>(std::sqrt(16.0 * key_tiles));
+  return {std::min({key_tiles / 2, balanced, gpu.multiprocessors}), key_tiles, gpu.multiprocessors};
 }
 
 // A box is a run of keys that one page holds whole, wherever it lies in a tile.
@@ -112,6 +124,18 @@ const char* tma_declines(const KvPools& cache) {
     }
   }
   return nullptr;
+}
+
+// The decode takes longer for each further row of a lone sequence, and the prefill does not.
+bool prefill_is_quicker(const Gpu& gpu, const PagedAttentionCall& call) {
+  const PagedSequences& sequences = call.sequences;
+  if (sequences.count != 1 || sequences.max_length < 2) return false;
+  if (sequences.max_context <= kHopperKeys) return true;
+  if (!gpu.hopper() || tma_declines(call.cache) != nullptr) return false;
+  constexpr int kManyKvHeads = 8;
+  const bool fills_gpu = call.kv_heads >= kManyKvHeads && limit_cuts(gpu, call).pieces > 1;
+  const std::int64_t rows = std::int64_t{sequences.max_length} * (call.heads / call.kv_heads);
+  return fills_gpu ? rows >= kDecodeRows / 4 : rows > kDecodeRows / 2;
 }
 
 const char* vector_prepare_declines(const InklingPrepareCall& call) {
@@ -176,11 +200,11 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
   const bool is_short = call.sequences.max_length <= short_length;
   if (gpu.batch_invariant
           ? is_short
-          : (is_short && !is_tiny_prompt(call.sequences)) || too_few_row_tiles(gpu, call)) {
+          : (is_short && !prefill_is_quicker(gpu, call)) || too_few_row_tiles(gpu, call)) {
     log.ran("cuda_attention_decode");
     return {.decode = true, .decode_length = INT_MAX};  // in case the hint is wrong
   }
-  Route route{.prefill = true};
+  Route route{.prefill = true, .cut_limits = limit_cuts(gpu, call)};
   if (call.sequences.count > 1 || gpu.batch_invariant) {
     log.ran("cuda_attention_decode");
     route.decode = true;
@@ -193,6 +217,7 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
   } else {
     log.ran("cuda_attention_prefill_hopper_gather");
   }
+  if (route.cut_limits.pieces > 1) log.ran("cuda_attention_prefill_join");
   return route;
 }
 

@@ -1,10 +1,11 @@
-// What the tensor-core kernels leave over: merging the row tiles that the decode cut, zeroing the
-// rows of no sequence, and resetting the prefill's counter.
+// What the tensor-core kernels leave over: merging the row tiles that they cut, zeroing the rows of
+// no sequence, and readying the prefill's schedule.
 #include <algorithm>
 
 #include "cuda/attention/choice.hpp"
 #include "cuda/attention/kernels.hpp"
 #include "cuda/attention/merge.cuh"
+#include "cuda/attention/work.cuh"
 #include "cuda/launch.hpp"
 
 namespace attnkit::cuda::attention {
@@ -14,10 +15,20 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kMaxDim = 128;
 
-__device__ __forceinline__ void reset_and_zero(const Plan& plan, int block_warps) {
+// For one warp.
+__device__ __forceinline__ void schedule_prefill(const Plan& plan) {
+  if (tile::lane_id() == 0) *plan.tickets = 0;
+  if (plan.cut_limits.pieces == 1) return;
+  const auto end = WorkCursor<int>().find(
+      plan.call.sequences, INT_MAX,
+      [&](const PagedSequence& sequence) { return plan.prefill_work(sequence); });
+  if (tile::lane_id() == 0) *plan.cuts = plan.cut_limits.choose(end.offset);
+}
+
+__device__ __forceinline__ void schedule_and_zero(const Plan& plan, int block_warps) {
   const PagedAttentionCall& call = plan.call;
   const PagedSequences& sequences = call.sequences;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *plan.tickets = 0;
+  if (blockIdx.x + 1 == gridDim.x && tile::warp_id() == 0) schedule_prefill(plan);
   // Padding comes in runs, so neighbouring rows go to different warps.
   const int warps = static_cast<int>(gridDim.x) * block_warps;
   const int lane = tile::lane_id();
@@ -46,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ Plan 
   const int block = static_cast<int>(blockIdx.x);
   wait_for_earlier_kernels();
   if (blockIdx.y == 0) {
-    reset_and_zero(plan, kWarps);
+    schedule_and_zero(plan, kWarps);
     return;
   }
   const int pieces = plan.merges[block].pieces;
@@ -89,7 +100,7 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
   __shared__ __align__(16) float shares[kMergeTeam][partial_floats(kMaxDim)];
   wait_for_earlier_kernels();
   if (blockIdx.y == 0) {
-    reset_and_zero(plan, kMergeTeam);
+    schedule_and_zero(plan, kMergeTeam);
     return;
   }
   const int dim = plan.call.dim;
@@ -119,9 +130,37 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
   }
 }
 
+constexpr int kJoinBlocksPerSm = 8;
+
+// A warp joins the pieces of one of the prefill's rows.
+__global__ void __launch_bounds__(kThreads, kJoinBlocksPerSm)
+    join(const __grid_constant__ Plan plan) {
+  constexpr int kBatch = 8;
+  wait_for_earlier_kernels();
+  const Cuts cuts = *plan.cuts;
+  const int warps = static_cast<int>(gridDim.x) * kWarps;
+  for (int at = tile::warp_id() * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x);
+       at < cuts.count * kPrefillRows; at += warps) {
+    const int cut = at / kPrefillRows;
+    const int row = at % kPrefillRows;
+    const Merge merge = plan.merges[cut];
+    const Query query = plan.query(merge.tile, row);
+    if (!query.real) continue;
+    MergedRow::of<kBatch>(merge.pieces, plan.call.dim, [&](int piece) {
+      return plan.partial(cut * cuts.pieces + piece, false, row);
+    }).store(plan.call, query);
+  }
+}
+
 }  // namespace
 
+void launch_join(const Step& step, const Gpu& gpu, const Plan& plan) {
+  launch(step, gpu, join, {.blocks = kJoinBlocksPerSm * gpu.multiprocessors, .threads = kThreads},
+         plan);
+}
+
 void load_finish() {
+  load(join);
   load(finish);
   load(finish_in_teams);
 }

@@ -94,8 +94,12 @@ class Consumer {
     ptx::pin(row);
     const int first = static_cast<int>(row % kPrefillRows);
     const Task& task = pipeline_.tasks[number % 2];
-    store_output<T>(call_, task.destinations[first + tile::lane_id() % kBlockSize], softmax,
-                    output_, pipeline_.queries[number % 2], first);
+    if (__builtin_expect(__shfl_sync(tile::kWholeWarp, task.is_piece, 0), 0) != 0) {
+      store_partial(call_, &task.destinations[first], softmax, output_);
+    } else {
+      store_output<T>(call_, task.destinations[first + tile::lane_id() % kBlockSize], softmax,
+                      output_, pipeline_.queries[number % 2], first);
+    }
     pipeline_.query_buffers.release(number);
   }
 

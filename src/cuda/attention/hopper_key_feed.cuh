@@ -16,10 +16,11 @@ class KeyFeed {
   /// Sends a task's tiles, and after each calls `sent(tile, tiles)`. Values are needed a step after
   /// their keys, so they follow the next keys. FP8 is widened while the next copies are in flight.
   template <class Sent>
-  __device__ __forceinline__ void send(const RowTile rows, const Sent& sent) {
+  __device__ __forceinline__ void send(const PrefillTask task, const Sent& sent) {
+    const RowTile& rows = task.rows;
     const PagedKeys source(plan_, rows);
     const Range positions = plan_.positions(rows, kPrefillRows);
-    const Range keys = plan_.hopper_keys(rows);
+    const Range keys = task.keys;
     const int tiles = ceil_div(keys.size(), kHopperKeys);
 #pragma unroll 1
     for (int at = 0; at < tiles; ++at) {

@@ -33,7 +33,8 @@ struct HopperParams {
 
 /// A row tile as the consumers need it. The producer has the time to work this out.
 struct Task {
-  Range keys;  // empty once the work has run out
+  Range keys;    // empty once the work has run out
+  int is_piece;  // its destinations are then partial results
   int positions[kPrefillRows];
   Destination destinations[kPrefillRows];
   alignas(16) BiasRow bias_rows[kPrefillRows][4];  // for each of the lanes that share a row
@@ -73,7 +74,7 @@ struct Pipeline {
   Matrix<kHopperKeys, kDim> values[2];
   ProfileBand<kPrefillRows, kHopperKeys> bands[2];  // with the keys
   Task tasks[2];                                    // with the queries
-  RowTile next_task;                                // for the feed of keys
+  PrefillTask next_task;                            // for the feed of keys
   int tickets[2];
   ptx::Barrier task_wanted;
   ptx::Barrier task_found;

@@ -17,13 +17,13 @@ __device__ __forceinline__ void gather_in_turn(const HopperParams& params,
                                                Pipeline<kDim>& pipeline) {
   TaskFeed<T, kDim, false> tasks(params, pipeline);
   KeyFeed<T, kDim, false> keys(params, pipeline);
-  RowTile upcoming = tasks.find(0);
+  PrefillTask upcoming = tasks.find();
   tasks.send(upcoming, 0);
-  for (unsigned number = 1; upcoming.sequence.live(); ++number) {
+  for (unsigned number = 1; upcoming.rows.sequence.live(); ++number) {
     keys.send(upcoming, [&](int at, int tiles) {
       // The next task goes into the idle time of two steps. Its buffer is free from the third on.
       const int send_at = min(max(tiles - 3, 2), tiles - 1);
-      if (at == max(send_at - 1, 0)) upcoming = tasks.find(number);
+      if (at == max(send_at - 1, 0)) upcoming = tasks.find();
       if (at != send_at) return;
       if (at == 0) keys.flush();  // or the task before this one would never give up the buffer
       tasks.send(upcoming, number);
@@ -36,13 +36,13 @@ template <class T, int kDim>
 __device__ __forceinline__ void feed_tasks(const HopperParams& params, Pipeline<kDim>& pipeline) {
   TaskFeed<T, kDim, true> tasks(params, pipeline);
   for (int number = 0;; ++number) {
-    const RowTile rows = tasks.find(number);
+    const PrefillTask task = tasks.find();
     if (threadIdx.x % kHalfGroup == 0) {
-      pipeline.next_task = rows;
+      pipeline.next_task = task;
       pipeline.task_found.arrive();
     }
-    tasks.send(rows, number);
-    if (!rows.sequence.live()) return;
+    tasks.send(task, number);
+    if (!task.rows.sequence.live()) return;
     pipeline.task_wanted.wait(number);
   }
 }
@@ -54,9 +54,9 @@ __device__ __forceinline__ void feed_keys(const HopperParams& params, Pipeline<k
   KeyFeed<T, kDim, true> keys(params, pipeline);
   for (int number = 0;; ++number) {
     pipeline.task_found.wait(number);
-    const RowTile rows = pipeline.next_task;
-    if (!rows.sequence.live()) break;
-    keys.send(rows, [&](int at, int tiles) {
+    const PrefillTask task = pipeline.next_task;
+    if (!task.rows.sequence.live()) break;
+    keys.send(task, [&](int at, int tiles) {
       if (at == max(tiles - kNoticeTiles, 0)) pipeline.task_wanted.arrive();
     });
   }

@@ -1,4 +1,4 @@
-// Takes row tiles from a counter for Hopper's prefill, and sends their queries to the consumers.
+// Takes tasks from a counter for Hopper's prefill, and sends their queries to the consumers.
 #pragma once
 
 #include "cuda/attention/hopper_pipeline.cuh"
@@ -12,27 +12,35 @@ class TaskFeed {
   __device__ __forceinline__ TaskFeed(const HopperParams& params, Pipeline<kDim>& pipeline)
       : params_(params), plan_(params.plan), pipeline_(pipeline) {}
 
-  /// The block's task `number`, which is of an empty sequence once the work has run out.
-  __device__ __forceinline__ RowTile find(unsigned number) {
-    int ticket = static_cast<int>(blockIdx.x);
-    if (number > 0) {
-      if (thread() == 0) pipeline_.tickets[number % 2] = atomicAdd(plan_.tickets, 1);
-      ptx::sync_threads(kTicketBarrier, kThreads);
-      ticket = static_cast<int>(gridDim.x) + pipeline_.tickets[number % 2];
+  /// The block's next task, which is of an empty sequence once the work has run out.
+  __device__ __forceinline__ PrefillTask find() {
+    const Cuts cuts = plan_.cut_limits.pieces > 1 ? *plan_.cuts : Cuts{};
+    for (;;) {
+      const int ticket = draw_ticket();
+      const int partial = ticket - cuts.first;
+      const int cut = __builtin_expect(partial < 0, 1) ? 0 : partial / cuts.pieces;
+      const auto place =
+          cursor_.find(plan_.call.sequences, min(ticket, cuts.first) + cut,
+                       [&](const PagedSequence& sequence) { return plan_.prefill_work(sequence); });
+      if (place.index < 0) return {};
+      const RowTile rows = plan_.prefill_tile(place.index, place.offset);
+      if (__builtin_expect(partial < 0, 1)) return {rows, plan_.hopper_keys(rows)};
+      const int piece = partial - cut * cuts.pieces;
+      const int pieces = plan_.pieces_of(rows, cuts);
+      if (piece == 0 && thread() == 0) plan_.merges[cut] = {rows, pieces};
+      if (piece < pieces) return {rows, plan_.piece_keys(rows, piece, pieces), partial};
     }
-    const auto place =
-        cursor_.find(plan_.call.sequences, ticket,
-                     [&](const PagedSequence& sequence) { return plan_.prefill_work(sequence); });
-    return place.index < 0 ? RowTile{} : plan_.prefill_tile(place.index, place.offset);
   }
 
-  __device__ __forceinline__ void send(const RowTile& rows, unsigned number) {
-    const Range keys = rows.sequence.live() ? plan_.hopper_keys(rows) : Range{};
+  __device__ __forceinline__ void send(const PrefillTask& task, unsigned number) {
     ptx::Barrier& filled = pipeline_.query_buffers.acquire(number);
 #pragma unroll 1
-    for (int slot = thread(); slot < kPrefillRows; slot += kThreads) send_row(rows, number, slot);
+    for (int slot = thread(); slot < kPrefillRows; slot += kThreads) send_row(task, number, slot);
     filled.arrive_after_copies();
-    if (thread() == 0) pipeline_.tasks[number % 2].keys = keys;
+    if (thread() == 0) {
+      pipeline_.tasks[number % 2].keys = task.keys;
+      pipeline_.tasks[number % 2].is_piece = task.partial >= 0;
+    }
     filled.arrive();
   }
 
@@ -43,9 +51,17 @@ class TaskFeed {
     return static_cast<int>(threadIdx.x % kThreads);
   }
 
-  __device__ __forceinline__ void send_row(const RowTile& rows, unsigned number, int slot) {
+  __device__ __forceinline__ int draw_ticket() {
+    if (draws_++ == 0) return static_cast<int>(blockIdx.x);
+    if (thread() == 0) pipeline_.tickets[draws_ % 2] = atomicAdd(plan_.tickets, 1);
+    ptx::sync_threads(kTicketBarrier, kThreads);
+    return static_cast<int>(gridDim.x) + pipeline_.tickets[draws_ % 2];
+  }
+
+  __device__ __forceinline__ void send_row(const PrefillTask& from, unsigned number, int slot) {
     const BiasPart& bias = plan_.call.bias;
-    const Query query = plan_.query(rows, params_.spread ? spread_row(slot, plan_.group) : slot);
+    const int row = params_.spread ? spread_row(slot, plan_.group) : slot;
+    const Query query = plan_.query(from.rows, row);
     gather_rows<kWarpLanes>(pipeline_.queries[number % 2], slot / kWarpLanes * kWarpLanes,
                             query.row_in<T>(plan_.call.q));
     Task& task = pipeline_.tasks[number % 2];
@@ -55,13 +71,16 @@ class TaskFeed {
       for (BiasRow& row : task.bias_rows[slot]) row = BiasRow::of_table(bias, query);
     }
     task.positions[slot] = query.position;
-    task.destinations[slot] = Destination::of(plan_.call, query);
+    task.destinations[slot] = from.partial >= 0 && query.real
+                                  ? Destination{plan_.partial(from.partial, false, row), nullptr}
+                                  : Destination::of(plan_.call, query);
   }
 
   const HopperParams& params_;
   const Plan& plan_;
   Pipeline<kDim>& pipeline_;
   WorkCursor<int> cursor_;
+  unsigned draws_ = 0;
 };
 
 }  // namespace attnkit::cuda::attention

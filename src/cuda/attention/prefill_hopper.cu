@@ -2,6 +2,7 @@
 // queries: a warpgroup fetches, and two attend.
 #define ATTNKIT_RECOMPUTE_ADDRESSES
 #include <algorithm>
+#include <array>
 
 #include "cuda/attention/hopper_consumer.cuh"
 #include "cuda/attention/hopper_producer.cuh"
@@ -19,7 +20,9 @@ constexpr int kProducerRegisters = 72;
 static_assert((kConsumers * kConsumerRegisters + kProducerRegisters) * kWarpgroup <= 65536);
 static_assert(sizeof(Pipeline<128>) <= 227 * 1024);
 
-template <class T, int kDim>
+// Each order of rows has a kernel, which keeps that choice out of every step. As branches of one
+// kernel, all but the first wait for their code: 10 microseconds, if it comes from memory.
+template <class T, int kDim, int kSpreadPasses>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_prefill(const __grid_constant__ HopperParams params) {
   extern __shared__ __align__(1024) uint4 shared[];
@@ -39,22 +42,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     produce<T>(params, pipeline);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    // One loop for each order of rows keeps that choice out of every step.
-    if (!params.spread) {
-      Consumer<T, kDim, 0>(params, pipeline).run();
-    } else if (params.plan.group == 8) {
-      Consumer<T, kDim, 1>(params, pipeline).run();
-    } else {
-      Consumer<T, kDim, 2>(params, pipeline).run();
-    }
+    Consumer<T, kDim, kSpreadPasses>(params, pipeline).run();
   }
 }
+
+template <class T, int kDim>
+constexpr std::array kKernels = {hopper_prefill<T, kDim, 0>, hopper_prefill<T, kDim, 1>,
+                                 hopper_prefill<T, kDim, 2>};
 
 }  // namespace
 
 void load_hopper_prefill() {
   for_each_instance([]<class T, int kDim>(Instance<T, kDim>) {
-    load(hopper_prefill<T, kDim>, sizeof(Pipeline<kDim>));
+    for (const auto kernel : kKernels<T, kDim>) load(kernel, sizeof(Pipeline<kDim>));
   });
 }
 
@@ -68,10 +68,11 @@ void launch_hopper_prefill(const Step& step, const Gpu& gpu, const Plan& plan, i
     params.key_map = describe_pool(call, call.cache.keys, box_rows);
     params.value_map = describe_pool(call, call.cache.values, box_rows);
   }
-  const std::int64_t blocks = std::min<std::int64_t>(max_prefill_work(plan), gpu.multiprocessors);
+  const std::int64_t blocks =
+      std::min<std::int64_t>(max_prefill_work(plan) * plan.cut_limits.pieces, gpu.multiprocessors);
   with_instance(call.q.dtype, call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
     const Grid grid{.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Pipeline<kDim>)};
-    launch(step, gpu, hopper_prefill<T, kDim>, grid, params);
+    launch(step, gpu, kKernels<T, kDim>[params.spread ? 8 / plan.group : 0], grid, params);
   });
 }
 

@@ -146,7 +146,7 @@ class RunningSoftmax {
 
 /// Where a query's results go. Either may be null.
 struct Destination {
-  void* output;  // of a 16-bit type
+  void* output;  // of a 16-bit type, or a partial result
   float* log_sum;
 
   __device__ __forceinline__ static Destination of(const PagedAttentionCall& call,
@@ -175,6 +175,28 @@ __device__ __forceinline__ void store_output(const PagedAttentionCall& call,
   const float upper = __shfl_sync(tile::kWholeWarp, log_sums[0], lane % 8 * 4);
   const float lower = __shfl_sync(tile::kWholeWarp, log_sums[1], lane % 8 * 4);
   if (lane < kBlockSize) destination.store_log_sum(lane < 8 ? upper : lower);
+}
+
+/// The same for 16 rows of partial results.
+template <int kCount>
+__device__ __forceinline__ void store_partial(const PagedAttentionCall& call,
+                                              const Destination* destinations,
+                                              const RunningSoftmax& softmax,
+                                              Block (&output)[kCount]) {
+  float log_sums[2];
+  softmax.normalize(output, call.cache.v_scale, log_sums);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    auto* row = static_cast<float*>(destinations[tile::pair_row(half)].output);
+    if (row == nullptr) continue;
+    __builtin_assume(__isGlobal(row));
+    auto* pairs = reinterpret_cast<float2*>(row + tile::pair_column(0));
+#pragma unroll
+    for (int octet = 0; octet < 2 * kCount; ++octet) {
+      pairs[4 * octet] = output[octet / 2].pairs[octet % 2 * 2 + half];
+    }
+    if (tile::pair_column(0) == 0) row[kCount * kBlockSize] = log_sums[half];
+  }
 }
 
 }  // namespace attnkit::cuda::attention
