@@ -36,6 +36,7 @@ class CudaBackend final : public Backend, public CudaParallelBackend {
     load_indexed_copy();
     load_upload_kernels();
     load_recurrent_kernels();
+    load_grouped_kernels();
     load_general_recurrent_kernel();
     load_deferred_kernels();
     load_pool_kernels();

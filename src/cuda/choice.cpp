@@ -31,6 +31,11 @@ const char* registers_decline(const DeltaRuleCall& call) {
   return line_stride > kMaxLineStride ? "the rows of a state lie too far apart" : nullptr;
 }
 
+bool can_group(const DeltaRuleCall& call) {
+  return !call.ring.exists() && call.sequences.checkpoint_columns == 0 &&
+         registers_decline(call) == nullptr;
+}
+
 const char* chunks_are_useless(const Sequences& sequences) {
   if (sequences.max_length <= kMaxSteppedLength) return "every sequence is short";
   if (sequences.speculation && sequences.speculative == nullptr) {
@@ -87,11 +92,12 @@ const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs) {
 }
 
 const char* chunks_are_slower(const Gpu& gpu, const DeltaRuleCall& call) {
-  // So many steps take as long as one chunk, while the heads are few. A ring's are slower.
-  const int longest = call.per_channel ? 18 : 12;
+  // So many steps take as long as one chunk. They are quickest if few heads spread over the GPU,
+  // which needs a state in [value, key] order.
   const std::int64_t heads = std::int64_t{call.sequences.count} * call.value_heads;
-  const bool steps_win = call.sequences.max_length <= longest && 2 * heads <= gpu.multiprocessors &&
-                         !call.ring.exists() && registers_decline(call) == nullptr;
+  const bool spread = 2 * heads <= gpu.multiprocessors && call.state.key_stride == 1;
+  const int longest = (call.per_channel ? 16 : 12) * (spread ? 2 : 1);
+  const bool steps_win = call.sequences.max_length <= longest && can_group(call);
   return steps_win && !gpu.batch_invariant ? "so few tokens are quicker one by one" : nullptr;
 }
 
@@ -101,6 +107,10 @@ RuleRoute choose_rule(const DeltaRuleCall& call, const char* chunked_refusal, Ke
   if (refusal != nullptr) log.declined("cuda.chunked", refusal);
   const bool chunked = refusal == nullptr;
   const bool ring = call.ring.exists();
+  if (!chunked && call.sequences.max_length > 1 && can_group(call)) {
+    log.ran("cuda.recurrent_grouped");
+    return {RecurrentKernel::kGrouped};
+  }
   if (accepts(log, ring ? "cuda.recurrent_ring" : "cuda.recurrent", registers_decline(call))) {
     return {ring ? RecurrentKernel::kDeferred : RecurrentKernel::kTuned, chunked};
   }

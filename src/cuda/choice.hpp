@@ -42,7 +42,8 @@ const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs);
 
 enum class RecurrentKernel : std::uint8_t {
   kTuned,
-  kDeferred,  // its counterpart on a ring
+  kGrouped,   // its counterpart for several tokens a sequence
+  kDeferred,  // that on a ring
   kGeneral,   // any size and alignment
 };
 

@@ -14,6 +14,7 @@ namespace attnkit::cuda {
 void load_conv_kernels();
 void load_norm_kernels();
 void load_recurrent_kernels();
+void load_grouped_kernels();
 void load_general_recurrent_kernel();
 void load_deferred_kernels();
 void load_pool_kernels();
@@ -28,6 +29,7 @@ void run_norm(const Step& step, const Gpu& gpu, const NormCall& call, Access acc
 /// all padding rows.
 void run_recurrent(const Step& step, const Gpu& gpu, const DeltaRuleCall& call, RuleRoute route);
 void run_recurrent(const Step& step, const Gpu& gpu, const MixerCall& call, MixerRoute route);
+void run_grouped(const Step& step, const Gpu& gpu, const DeltaRuleCall& call);
 void run_general_recurrent(const Step& step, const Gpu& gpu, const DeltaRuleCall& call,
                            RuleRoute route);
 void run_deferred(const Step& step, const Gpu& gpu, const DeltaRuleCall& call, RuleRoute route);

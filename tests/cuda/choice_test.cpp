@@ -91,7 +91,7 @@ TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
   call.sequences.speculation = true;
   EXPECT_FALSE(route(call).chunked);
   EXPECT_THAT(logged(),
-              ElementsAre("cuda.chunked: every sequence is speculative", "cuda.recurrent"));
+              ElementsAre("cuda.chunked: every sequence is speculative", "cuda.recurrent_grouped"));
 
   const std::uint8_t mask = 1;
   call.sequences.speculative = &mask;
@@ -99,21 +99,23 @@ TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
 
   call.sequences.max_length = kMaxSteppedLength;
   EXPECT_FALSE(route(call).chunked);
-  EXPECT_THAT(logged(), ElementsAre("cuda.chunked: every sequence is short", "cuda.recurrent"));
+  EXPECT_THAT(logged(),
+              ElementsAre("cuda.chunked: every sequence is short", "cuda.recurrent_grouped"));
 }
 
-TEST_F(ChoiceTest, AFewTokensOfFewHeadsAreQuickerOneByOne) {
+TEST_F(ChoiceTest, AFewTokensAreQuickerOneByOne) {
   const auto steps = [](int sequences, int length, bool per_channel, const Gpu& gpu = kH100) {
     DeltaRuleCall call = decode(sequences);
     call.sequences.max_length = length;
     call.per_channel = per_channel;
     return chunks_are_slower(gpu, call) != nullptr;
   };
-  EXPECT_TRUE(steps(1, 12, false));
-  EXPECT_FALSE(steps(1, 13, false));
-  EXPECT_TRUE(steps(2, 18, true));
-  EXPECT_FALSE(steps(2, 19, true));
-  EXPECT_FALSE(steps(3, 9, true));
+  EXPECT_TRUE(steps(1, 24, false));
+  EXPECT_FALSE(steps(1, 25, false));
+  EXPECT_TRUE(steps(2, 32, true));
+  EXPECT_FALSE(steps(2, 33, true));
+  EXPECT_TRUE(steps(3, 16, true));
+  EXPECT_FALSE(steps(3, 17, true));
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
   EXPECT_FALSE(steps(1, 9, true, invariant));
@@ -121,7 +123,16 @@ TEST_F(ChoiceTest, AFewTokensOfFewHeadsAreQuickerOneByOne) {
 
 TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
   EXPECT_FALSE(route(prefill(), "a reason").chunked);
-  EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent"));
+  EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent_grouped"));
+}
+
+TEST_F(ChoiceTest, OneTokenOrACheckpointIsNotGrouped) {
+  DeltaRuleCall call = decode(4);
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kTuned);
+  call.sequences.max_length = 2;
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kGrouped);
+  call.sequences.checkpoint_columns = 1;
+  EXPECT_EQ(route(call).recurrent, RecurrentKernel::kTuned);
 }
 
 TEST_F(ChoiceTest, TunedKernelTakesBothOrdersAndSixteenBitPools) {

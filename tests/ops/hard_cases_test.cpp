@@ -173,10 +173,37 @@ TEST_P(HardCase, CutsDoNotMatter) {
 
 TEST_P(HardCase, AFewTokensOfOneSequenceAreNotChunked) {
   if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "it is a choice among GPU kernels";
-  for (const int length : {12, 13}) {
+  for (const int length : {24, 25}) {
     Rig(context(), {.slots = 1}).run({{resumed(length, 0)}});
-    EXPECT_EQ(ran_kernel(context(), "chunked_prepare"), length == 13);
+    EXPECT_EQ(ran_kernel(context(), "chunked_prepare"), length == 25);
   }
+}
+
+// A hint that calls every sequence a decode keeps them on the kernel that takes one token at a
+// time.
+TEST_P(HardCase, StagingTokensInGroupsChangesNoBit) {
+  if (GetParam().kind != DeviceKind::kCuda) GTEST_SKIP() << "it is a choice among GPU kernels";
+  for_each_delta_op([](Config config) {
+    if (config.op != Op::kCore) return;
+    for (const StateOrder order : {StateOrder::kValueKey, StateOrder::kKeyValue}) {
+      for (const DType state_dtype : {DType::kF32, DType::kBF16}) {
+        config.state_order = order;
+        config.state_dtype = state_dtype;
+        const auto outputs_with = [&](LengthHint hint) {
+          Rig rig(context(), config);
+          const Array first =
+              rig.run({.pieces = {resumed(11, 2), fresh(8, 0), resumed(1, 1)}, .hint = hint})
+                  .actual;
+          EXPECT_EQ(ran_kernel(context(), "recurrent_grouped"), hint == LengthHint::kExact);
+          return std::pair(first, rig.run(decode({0, 1, 2})).actual);
+        };
+        const auto grouped = outputs_with(LengthHint::kExact);
+        const auto single = outputs_with(LengthHint::kTooSmall);
+        EXPECT_TRUE(same_values(grouped.first.values(), single.first.values()));
+        EXPECT_TRUE(same_values(grouped.second.values(), single.second.values()));
+      }
+    }
+  });
 }
 
 // Records `recorded`, then replays it on the contents of each later call, which has its shapes.

@@ -19,6 +19,7 @@ constexpr int kLongest = 131072;
 constexpr int kLargestBatch = 512;
 constexpr int kChunk = 4096;       // of a prompt whose cost grows with its square
 constexpr int kShortPrompt = 256;  // in a batch of prefills
+constexpr int kTinyPrompt = 16;    // in one whose chunks are mostly padding
 constexpr int kLongContext = 8192;
 constexpr double kLongestCallUs = 1e5;
 constexpr double kLeastRecordingUs = 100;
@@ -61,6 +62,8 @@ void add_core(std::vector<Plan>& plans, const std::string& family, const BenchCa
     add("chunk", kChunk, [=](int size) { return shaped(base, 1, size, kLongContext); });
     return;
   }
+  add("tiny", kLargestBatch,
+      [=](int size) { return shaped(base, size, kTinyPrompt, kTinyPrompt); });
   BenchCase on_ring = base;
   on_ring.deferred = true;
   add("ring", kLargestBatch, [=](int size) { return shaped(on_ring, size, 1, 1); });

@@ -163,7 +163,7 @@ __device__ void step_through(const DeferredParams& params, const Sequence& own, 
       const int t = first + i;
       if (group.restarts[i]) restart(call.rule, task, t, state);
       Quad u;
-      const float o = state.step(group.tokens[i], u);
+      const float o = state.output(group.tokens[i], state.update(group.tokens[i], u));
       if (kMixer && state.has_output()) group.outputs[i][state.output_value()] = o;
       if (!kMixer && state.has_output() && !division.tails) output.store(o);
       if (plan.appends) {
@@ -220,10 +220,13 @@ __global__ void __launch_bounds__(kRecurrentThreads, kBlocksPerSm)
   }
 }
 
+template <bool kKeysLast, bool kWide>
+using HeadTile = RegisterTile<kWholeHeadSquares, kKeysLast, kWide>;
+
 template <bool kMixer>
 constexpr std::array kKernels = {
-    deferred<RegisterTile<false, false>, kMixer>, deferred<RegisterTile<false, true>, kMixer>,
-    deferred<RegisterTile<true, false>, kMixer>, deferred<RegisterTile<true, true>, kMixer>};
+    deferred<HeadTile<false, false>, kMixer>, deferred<HeadTile<false, true>, kMixer>,
+    deferred<HeadTile<true, false>, kMixer>, deferred<HeadTile<true, true>, kMixer>};
 
 template <bool kMixer>
 void launch_deferred(const Step& step, const Gpu& gpu, DeferredParams params, int blocks) {

@@ -42,4 +42,22 @@ class Lookahead {
   int slot_;
 };
 
+struct Prefetches {
+  int early_sequences = 0;  // whose state is prefetched while earlier kernels still run
+  int lead = 0;             // a block prefetches its share of the sequence so much later, if any
+};
+
+/// A block has no loads in flight while it starts and while it stores, so it prefetches for a later
+/// sequence. The first sequences prefetch for themselves. Only a plain decode is sure to read the
+/// first slot, and with a longer lead L2 would drop states before they are read.
+inline Prefetches plan_prefetches(const Gpu& gpu, const DeltaRuleCall& call, bool chunked) {
+  constexpr std::int64_t kLeadBytes = 3 << 20;
+  if (!gpu.hopper() || call.sequences.speculation) return {};
+  const std::int64_t state_bytes =
+      std::int64_t{call.value_heads} * kTunedHeadDim * kTunedHeadDim * size_of(call.state.dtype);
+  const auto lead = static_cast<int>(ceil_div(kLeadBytes, state_bytes));
+  return {.early_sequences = chunked ? 0 : std::min(lead, call.sequences.count),
+          .lead = Lookahead::suits(PoolBytes(call.state)) ? lead : 0};
+}
+
 }  // namespace attnkit::cuda

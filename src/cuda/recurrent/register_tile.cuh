@@ -1,4 +1,4 @@
-// A thread's part of a whole head's state, in registers. Replaying a ring passes over the state
+// A thread's part of a state, in registers. A ring's replay and a run of tokens pass over the state
 // many times, and shared memory would not keep up.
 #pragma once
 
@@ -6,14 +6,12 @@
 
 namespace attnkit::cuda {
 
-constexpr int kWholeHeadSquares = 4;
-
 /// kWide says that the pool is fp32.
-template <bool kKeysLast, bool kWide>
-class RegisterTile : public TileLayout<kWholeHeadSquares, kKeysLast> {
+template <int kSquares, bool kKeysLast, bool kWide>
+class RegisterTile : public TileLayout<kSquares, kKeysLast> {
  public:
-  __device__ RegisterTile(const PoolBytes& pool, unsigned head)
-      : TileLayout<kWholeHeadSquares, kKeysLast>(pool, head, 0, kWide ? 4 : 2) {}
+  __device__ RegisterTile(const PoolBytes& pool, unsigned head, int first_value = 0)
+      : TileLayout<kSquares, kKeysLast>(pool, head, first_value, kWide ? 4 : 2) {}
 
   /// Starts to load the tile, or zeros if `fresh`.
   __device__ void fetch(int slot, bool fresh) {
@@ -45,7 +43,7 @@ class RegisterTile : public TileLayout<kWholeHeadSquares, kKeysLast> {
   __device__ void save(int slot) const {
     const auto pool = lines_now(slot);
 #pragma unroll
-    for (int square = 0; square < kWholeHeadSquares; ++square) {
+    for (int square = 0; square < kSquares; ++square) {
       pool.template store<kWide, /*kEvictsFirst=*/true>(squares_[square], square);
     }
   }
@@ -54,29 +52,30 @@ class RegisterTile : public TileLayout<kWholeHeadSquares, kKeysLast> {
   __device__ void replay(const float* entry, int decay_stride) {
     const Quad u = quad(entry, this->first_value());
 #pragma unroll
-    for (int square = 0; square < kWholeHeadSquares; ++square) {
+    for (int square = 0; square < kSquares; ++square) {
       const int key = this->first_key(square);
       squares_[square].decay(quad(entry + 2 * kTunedHeadDim, key * decay_stride));
       squares_[square].add_product(u, quad(entry + kTunedHeadDim, key));
     }
   }
 
-  /// As StateTile::step. `u` receives this thread's part of the update.
-  __device__ float step(const Token& token, Quad& u) {
+  /// As StateTile::step, but it returns the terms that `output` takes. `u` receives this thread's
+  /// part of the update.
+  __device__ Quad update(const Token& token, Quad& u) {
     Quad recalled;
 #pragma unroll
-    for (int square = 0; square < kWholeHeadSquares; ++square) {
+    for (int square = 0; square < kSquares; ++square) {
       squares_[square].decay(quad(token.decay, this->first_key(square)));
       squares_[square].multiply_add(quad(token.k, this->first_key(square)), recalled);
     }
     u = this->write_of(token, recalled);
     Quad terms;
 #pragma unroll
-    for (int square = 0; square < kWholeHeadSquares; ++square) {
+    for (int square = 0; square < kSquares; ++square) {
       squares_[square].add_product(u, quad(token.k, this->first_key(square)));
       squares_[square].multiply_add(quad(token.q, this->first_key(square)), terms);
     }
-    return this->output(token, terms);
+    return terms;
   }
 
  private:
@@ -90,12 +89,12 @@ class RegisterTile : public TileLayout<kWholeHeadSquares, kKeysLast> {
   template <class Body>
   static __device__ void for_lines(const Body& body) {
 #pragma unroll
-    for (int i = 0; i < kWholeHeadSquares * kSide; ++i) {
-      body(i % kWholeHeadSquares, i / kWholeHeadSquares);
+    for (int i = 0; i < kSquares * kSide; ++i) {
+      body(i % kSquares, i / kSquares);
     }
   }
 
-  StateSquare<kKeysLast> squares_[kWholeHeadSquares];
+  StateSquare<kKeysLast> squares_[kSquares];
 };
 
 }  // namespace attnkit::cuda

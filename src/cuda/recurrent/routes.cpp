@@ -13,6 +13,8 @@ void run_rule(Step& step, const Gpu& gpu, const DeltaRuleCall& call, RuleRoute r
     if (call.ring.exists()) run_advance_rings(step, gpu, call);
   } else if (route.recurrent == RecurrentKernel::kDeferred) {
     run_deferred(step, gpu, call, route);
+  } else if (route.recurrent == RecurrentKernel::kGrouped) {
+    run_grouped(step, gpu, call);
   } else {
     run_recurrent(step, gpu, call, route);
   }

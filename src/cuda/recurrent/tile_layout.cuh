@@ -102,6 +102,14 @@ __device__ __forceinline__ float4 widen_line(uint2 pairs, DType dtype) {
           widen_half(pairs.y, 0, dtype), widen_half(pairs.y, 1, dtype)};
 }
 
+constexpr int kWholeHeadSquares = 4;
+
+/// For the delta rule in place. 16 KB of state per block is fastest, but in [key, value] order its
+/// lines would be too short. The kernels agree on it, and so on every bit.
+constexpr int rule_squares(bool keys_last, bool wide) {
+  return keys_last ? (wide ? 1 : 2) : kWholeHeadSquares;
+}
+
 /// A thread has kSquares squares, all of the same values. The lanes that hold the other keys of
 /// these values are in the same warp.
 template <int kSquares, bool kKeysLast>

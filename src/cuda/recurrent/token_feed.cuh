@@ -32,6 +32,11 @@ struct FeedParams {
   }
 };
 
+/// Over a warp. The square is never fused with the sum, so all kernels get the same bits.
+__device__ __forceinline__ float sum_squares(float value) {
+  return sum_lanes(__fmul_rn(value, value), kWarpLanes);
+}
+
 /// With kMixer, q, k and v are convolved on the way. It loads up to kDepth tokens at once.
 template <bool kMixer, int kDepth = 1>
 class TokenFeed {
@@ -110,7 +115,7 @@ class TokenFeed {
     const float gate_or_beta = gate_or_beta_.value();
     if constexpr (kMixer) q_or_k = convolve(qk_window_, qk_conv(), q_or_k);
     (first_half() ? token.q : token.k)[channel()] = q_or_k;
-    const float squares = sum_lanes(q_or_k * q_or_k, kWarpLanes);
+    const float squares = sum_squares(q_or_k);
     if (channel() % kWarpLanes == 0) {
       (first_half() ? token.q_squares : token.k_squares)[channel() / kWarpLanes] = squares;
     }

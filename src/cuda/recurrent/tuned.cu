@@ -6,7 +6,6 @@
 // A block holds its share of S on the chip for a whole sequence, so a decode step reads and writes
 // the state once, and that bounds a large batch. A small one is bound by two dependent loads: the
 // batch's metadata, then everything else at once.
-#include <algorithm>
 #include <array>
 
 #include "cuda/kernels.hpp"
@@ -19,11 +18,6 @@
 
 namespace attnkit::cuda {
 namespace {
-
-struct Prefetches {
-  int early_sequences = 0;  // whose state is prefetched while earlier kernels still run
-  int lead = 0;             // a block prefetches its share of the sequence so much later, if any
-};
 
 struct RecurrentParams {
   FeedParams feed;
@@ -129,11 +123,8 @@ struct PoolKernels {
 
 template <bool kKeysLast, bool kWide>
 constexpr PoolKernels make_kernels() {
-  // 16 KB of state per block is fastest, but in [key, value] order its lines would be too short.
-  constexpr int kWholeHead = 4;
-  constexpr int kSquaresFor16Kb = kWide ? 1 : 2;
-  using RuleTile = StateTile<kKeysLast ? kSquaresFor16Kb : kWholeHead, kKeysLast, kWide>;
-  using MixerTile = StateTile<kWholeHead, kKeysLast, kWide>;
+  using RuleTile = StateTile<rule_squares(kKeysLast, kWide), kKeysLast, kWide>;
+  using MixerTile = StateTile<kWholeHeadSquares, kKeysLast, kWide>;
   return {{recurrent<RuleTile>, RuleTile::kBlocksPerHead, RuleTile::kSharedBytes},
           {recurrent_mixer<MixerTile>, MixerTile::kBlocksPerHead, MixerTile::kSharedBytes}};
 }
@@ -143,19 +134,6 @@ constexpr std::array<PoolKernels, 4> kKernels = {
     make_kernels<true, true>()};
 
 const PoolKernels& kernels_for(const StatePool& pool) { return kKernels[kind_of_pool(pool)]; }
-
-// A block has no loads in flight while it starts and while it stores, so it prefetches for a later
-// sequence. The first sequences prefetch for themselves. Only a plain decode is sure to read the
-// first slot, and with a longer lead L2 would drop states before they are read.
-Prefetches plan_prefetches(const Gpu& gpu, const DeltaRuleCall& call, bool chunked) {
-  constexpr std::int64_t kLeadBytes = 4 << 20;
-  if (!gpu.hopper() || call.sequences.speculation) return {};
-  const std::int64_t state_bytes =
-      std::int64_t{call.value_heads} * kTunedHeadDim * kTunedHeadDim * size_of(call.state.dtype);
-  const auto lead = static_cast<int>(ceil_div(kLeadBytes, state_bytes));
-  return {.early_sequences = chunked ? 0 : std::min(lead, call.sequences.count),
-          .lead = Lookahead::suits(PoolBytes(call.state)) ? lead : 0};
-}
 
 }  // namespace
 
