@@ -182,10 +182,12 @@ void add_cut_prefills(Cases& cases) {
   add("fp8", chunk, {.cache_dtype = DType::kF8E4M3});
   add("page_7_table", chunk, {.bias = Bias::kTable, .page_size = 7});
   add("window", chunk, {.window = 1100});
-  // The first rows see no key of the last piece.
-  add("past_the_diagonal", {{{128, 1090}}}, {.heads = 2, .log_sum_exp = false});
-  // Some row tiles have fewer tiles of keys than there are pieces.
+  add("group_1", {{{128, 1090}}}, {.heads = 2, .log_sum_exp = false});
   add("beside_prompts", {{{40, 0}, {1, 900}, {50, 4000}, {30, 0, Flaw::kPadding}, {70, 200}}, 3});
+  // The middle sequence has fewer tiles of keys than there are pieces, and its first rows see no
+  // key of their last piece.
+  add("around_a_prompt", {{{20, 1500}, {40, 230}, {20, 1000}}});
+  add("no_hints", {.sequences = chunk.sequences, .hints = Hints::kNone});
   add("last_wave", {{{290, 1200}}}, {.heads = 64, .kv_heads = 8});
   add("three_waves", {{{190, 7000}}}, {.heads = 64, .kv_heads = 8});
 }

@@ -138,6 +138,15 @@ TEST_P(HardCases, AttentionReplaysWithOtherLengths) {
   }
 }
 
+// On Hopper each replay cuts other row tiles, or none.
+TEST_P(HardCases, AttentionReplaysWithOtherCuts) {
+  expect_replays<AttentionRig>(context(), AttentionCase{.kv_heads = 1, .row_step = 5},
+                               {{{{40, 2100}, {1, 30}}},
+                                {{{20, 0}, {21, 100}}},
+                                {{{20, 10}, {21, 900}}},
+                                {{{1, 2000}, {40, 1500}}}});
+}
+
 TEST_P(HardCases, PrepareReplaysWithOtherLengths) {
   for (const auto& batches : replayed_batches()) {
     expect_replays<PrepareRig>(context(), PrepareCase{.kv_heads = 1}, batches);

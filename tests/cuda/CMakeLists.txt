@@ -7,7 +7,7 @@ target_link_libraries(attnkit_cuda_primitives_tests PRIVATE CUDA::cudart_static)
 
 set(cuda ${PROJECT_SOURCE_DIR}/src/cuda)
 attnkit_add_test(attnkit_cuda_choice_tests
-  attention_choice_test.cpp ${cuda}/attention/choice.cpp
+  attention_choice_test.cpp attention_cuts_test.cpp ${cuda}/attention/choice.cpp
   choice_test.cpp ${cuda}/choice.cpp
   chunked_route_test.cpp ${cuda}/chunked/route.cpp
   latent_choice_test.cpp ${cuda}/latent/choice.cpp

@@ -126,14 +126,13 @@ TEST_F(AttentionChoice, AFewTokensOfALoneSequenceAreAPrefill) {
 
 TEST_F(AttentionChoice, AShortChunkOfALongContextHasItsKeysDivided) {
   const auto cuts = [&](const PagedAttentionCall& call, const Gpu& gpu = kH100) {
-    return route(call, gpu).cut_limits.pieces > 1;
+    return route(call, gpu).cuts;
   };
   EXPECT_TRUE(cuts(lone_call(32, 100000)));
   EXPECT_THAT(verdicts(),
               ElementsAre("cuda_attention_prefill_hopper_tma", "cuda_attention_prefill_join"));
   EXPECT_FALSE(cuts(lone_call(32, 500)));
   EXPECT_FALSE(cuts(lone_call(2000, 2000)));
-  EXPECT_FALSE(cuts(lone_call(8000, 100000)));
   PagedAttentionCall local = lone_call(32, 100000);
   local.window = 512;
   EXPECT_FALSE(cuts(local));
@@ -242,36 +241,6 @@ TEST(AttentionPlan, AReleasedWindowTakesFourTilesAndAShortOne) {
     EXPECT_EQ(keys.size(), 4 * kHopperKeys + kHopperShortKeys);
     EXPECT_FALSE(is_short_tile(keys.begin + 3 * kHopperKeys, keys.end));
     EXPECT_TRUE(is_short_tile(keys.begin + 4 * kHopperKeys, keys.end));
-  }
-}
-
-TEST(AttentionPlan, OnlyTheLastWaveIsCutAndItsPiecesFitTheWorkspace) {
-  const CutLimits limits{.pieces = 32, .key_tiles = 64, .blocks = 132};
-  EXPECT_EQ(limits.choose(8).pieces, 16);
-  EXPECT_EQ(limits.choose(192).first, 132);
-  EXPECT_EQ(limits.choose(128).count, 0);
-  for (int tiles = 0; tiles < 1000; ++tiles) {
-    const Cuts cuts = limits.choose(tiles);
-    ASSERT_EQ(cuts.count == 0, cuts.pieces == 1);
-    ASSERT_TRUE(cuts.count == 0 ? cuts.first == INT_MAX : cuts.first + cuts.count == tiles);
-    ASSERT_LE(cuts.count * cuts.pieces, kDecodeBlocksPerSm * limits.blocks);
-  }
-}
-
-TEST(AttentionPlan, PiecesAreWholeTilesThatCoverTheKeysOnce) {
-  Plan plan{.call = attention_call(1, 16), .group = 8};
-  plan.call.window = 5000;
-  for (const int past : {0, 100, 240, 1000, 9001}) {
-    const RowTile tile{.sequence = {0, 16, past}};
-    const int pieces = plan.pieces_of(tile, {.pieces = 7});
-    int next = plan.hopper_keys(tile).begin;
-    for (int piece = 0; piece < pieces; ++piece) {
-      const Range keys = plan.piece_keys(tile, piece, pieces);
-      EXPECT_EQ(keys.begin, std::exchange(next, keys.end));
-      EXPECT_GT(keys.size(), 0);
-      EXPECT_TRUE(piece + 1 == pieces || keys.size() % kHopperKeys == 0);
-    }
-    EXPECT_EQ(next, past + 16);
   }
 }
 

@@ -112,13 +112,13 @@ void add_batches(ScenarioList& list) {
        {.pieces = decode({2, -1, 0}).pieces, .trailing_rows = 2}});
   list.add_batch("live_tokens",
                  {{.pieces = {resumed(3, 0), fresh(70, 1), fresh(12, 2)}, .live_tokens = 40},
-                  {.pieces = {resumed(30, 1), resumed(20, 0)}, .live_tokens = 32},
+                  {.pieces = {resumed(40, 1), resumed(20, 0)}, .live_tokens = 42},
                   {.pieces = decode({2, 1, 0}).pieces, .live_tokens = 2}});
   list.add_batch(
       "slot_zero_is_padding",
-      {{.pieces = {fresh(20, 0), resumed(20, 1), resumed(2, 0)}, .slot_zero_is_padding = true},
+      {{.pieces = {fresh(40, 0), resumed(40, 1), resumed(2, 0)}, .slot_zero_is_padding = true},
        {.pieces = decode({0, 3, 0, 1}).pieces, .slot_zero_is_padding = true}});
-  list.add_batch("strided_slots", {{.pieces = {resumed(20, 3), fresh(2, 1)}, .strided_slots = true},
+  list.add_batch("strided_slots", {{.pieces = {resumed(40, 3), fresh(2, 1)}, .strided_slots = true},
                                    {.pieces = decode({1, 0, 3}).pieces, .strided_slots = true}});
   list.add("length_hints", {},
            {{.pieces = {resumed(1, 0), fresh(40, 1)}, .hint = LengthHint::kAbsent},
@@ -127,7 +127,7 @@ void add_batches(ScenarioList& list) {
   // The CPU refuses these; a GPU cannot without waiting for the device.
   list.add(
       "impossible_batch", [](Config& c) { c.drafts = 1; },
-      {{{resumed(20, 4), resumed(20, 0), fresh(1, 1 << 30), resumed(1, 1)}},
+      {{{resumed(40, 4), resumed(40, 0), fresh(1, 1 << 30), resumed(1, 1)}},
        {{drafted(3, {0, 1}, 1), drafted(2, {2, 99}, 1), drafted(1, {3, 1}, 3)}},
        {{drafted(2, {0, 99}, 2), drafted(2, {2, 3}, 1)}}},
       Devices::kGpu);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/attention/choice.hpp"
+#include "cuda/attention/cuts.hpp"
 #include "cuda/attention/kernels.hpp"
 
 namespace attnkit::cuda {
@@ -109,7 +110,7 @@ void run_paged_attention(Step& step, const Gpu& gpu, const PagedAttentionCall& c
     return;
   }
   plan.decode_length = route.decode_length;
-  plan.cut_limits = route.cut_limits;
+  if (route.cuts) plan.cut_blocks = plan.decode_blocks / attention::kMaxCutWaves;
   if (!gpu.batch_invariant) {
     if (route.decode) attention::launch_decode(step, gpu, plan);
     attention::launch_finish(step, gpu, plan);
@@ -122,7 +123,7 @@ void run_paged_attention(Step& step, const Gpu& gpu, const PagedAttentionCall& c
   if (!route.prefill) return;
   gpu.hopper() ? attention::launch_hopper_prefill(step, gpu, plan, route.box_rows)
                : attention::launch_portable_prefill(step, gpu, plan);
-  if (plan.cut_limits.pieces > 1) attention::launch_join(step, gpu, plan);
+  if (route.cuts) attention::launch_join(step, gpu, plan);
 }
 
 void run_rotate(Step& step, const Gpu& gpu, const RotateCall& call) {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <climits>
-#include <cmath>
 #include <initializer_list>
 #include <numeric>
 
+#include "cuda/attention/cuts.hpp"
 #include "cuda/refusals.hpp"
 
 namespace attnkit::cuda::attention {
@@ -92,21 +92,11 @@ bool too_few_row_tiles(const Gpu& gpu, const PagedAttentionCall& call) {
 }
 
 // Joining the pieces takes a launch, so a call that cannot gain from them has none.
-CutLimits limit_cuts(const Gpu& gpu, const PagedAttentionCall& call) {
-  constexpr int kLeastKeyTiles = 5;
-  constexpr int kMostWaves = 8;
+bool may_cut(const Gpu& gpu, const PagedAttentionCall& call) {
   const PagedSequences& sequences = call.sequences;
-  // A lone prompt's last tasks are its first rows, which see few keys besides the cached ones.
   const int cached = sequences.max_context - (sequences.count == 1 ? sequences.max_length : 0);
-  const int key_tiles = std::min(cached, call.window) / kHopperKeys;
-  const std::int64_t row_tiles = std::int64_t{sequences.live_rows} * call.heads / kPrefillRows;
-  if (!gpu.hopper() || gpu.batch_invariant || key_tiles < kLeastKeyTiles ||
-      row_tiles > std::int64_t{kMostWaves} * gpu.multiprocessors) {
-    return {};
-  }
-  // Joining 16 pieces takes as long as one tile.
-  const auto balanced = static_cast<int>(std::sqrt(16.0 * key_tiles));
-  return {std::min({key_tiles / 2, balanced, gpu.multiprocessors}), key_tiles, gpu.multiprocessors};
+  return gpu.hopper() && !gpu.batch_invariant &&
+         std::min(cached, call.window) >= kLeastCutTiles * kHopperKeys;
 }
 
 // A box is a run of keys that one page holds whole, wherever it lies in a tile.
@@ -133,7 +123,7 @@ bool prefill_is_quicker(const Gpu& gpu, const PagedAttentionCall& call) {
   if (sequences.max_context <= kHopperKeys) return true;
   if (!gpu.hopper() || tma_declines(call.cache) != nullptr) return false;
   constexpr int kManyKvHeads = 8;
-  const bool fills_gpu = call.kv_heads >= kManyKvHeads && limit_cuts(gpu, call).pieces > 1;
+  const bool fills_gpu = call.kv_heads >= kManyKvHeads && may_cut(gpu, call);
   const std::int64_t rows = std::int64_t{sequences.max_length} * (call.heads / call.kv_heads);
   return fills_gpu ? rows >= kDecodeRows / 4 : rows > kDecodeRows / 2;
 }
@@ -204,7 +194,7 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
     log.ran("cuda_attention_decode");
     return {.decode = true, .decode_length = INT_MAX};  // in case the hint is wrong
   }
-  Route route{.prefill = true, .cut_limits = limit_cuts(gpu, call)};
+  Route route{.prefill = true, .cuts = may_cut(gpu, call)};
   if (call.sequences.count > 1 || gpu.batch_invariant) {
     log.ran("cuda_attention_decode");
     route.decode = true;
@@ -217,7 +207,7 @@ Route choose_route(const Gpu& gpu, const PagedAttentionCall& call, KernelLog& lo
   } else {
     log.ran("cuda_attention_prefill_hopper_gather");
   }
-  if (route.cut_limits.pieces > 1) log.ran("cuda_attention_prefill_join");
+  if (route.cuts) log.ran("cuda_attention_prefill_join");
   return route;
 }
 

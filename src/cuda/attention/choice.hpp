@@ -20,7 +20,7 @@ struct Route {
   bool prefill = false;
   int decode_length = 0;  // the longest sequence that the decode kernel takes
   int box_rows = 0;       // keys per TMA copy in the prefill; 0 if it gathers them with cp.async
-  CutLimits cut_limits;
+  bool cuts = false;      // the prefill may cut row tiles, so a kernel that joins them follows
 };
 
 /// How many cut row tiles, and rows of each, teams of warps merge at once. Without any tiles, a

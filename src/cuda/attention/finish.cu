@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "cuda/attention/choice.hpp"
+#include "cuda/attention/cuts.hpp"
 #include "cuda/attention/kernels.hpp"
 #include "cuda/attention/merge.cuh"
-#include "cuda/attention/work.cuh"
 #include "cuda/launch.hpp"
 
 namespace attnkit::cuda::attention {
@@ -15,14 +15,34 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kMaxDim = 128;
 
+// The sequences as `choose_cuts` takes them, for a whole warp.
+struct WarpBatch {
+  const PagedSequences& sequences;
+
+  template <class Value>
+  __device__ int sum(const Value& value) const {
+    int own = 0;
+    for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes)
+      own += value(i, sequences.at(i));
+    return __reduce_add_sync(tile::kWholeWarp, own);
+  }
+
+  template <class Value>
+  __device__ int max(const Value& value) const {
+    int own = 0;
+    for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
+      own = ::max(own, value(i, sequences.at(i)));
+    }
+    return __reduce_max_sync(tile::kWholeWarp, own);
+  }
+};
+
 // For one warp.
 __device__ __forceinline__ void schedule_prefill(const Plan& plan) {
   if (tile::lane_id() == 0) *plan.tickets = 0;
-  if (plan.cut_limits.pieces == 1) return;
-  const auto end = WorkCursor<int>().find(
-      plan.call.sequences, INT_MAX,
-      [&](const PagedSequence& sequence) { return plan.prefill_work(sequence); });
-  if (tile::lane_id() == 0) *plan.cuts = plan.cut_limits.choose(end.offset);
+  if (plan.cut_blocks == 0) return;
+  const Cuts cuts = choose_cuts(plan, WarpBatch{plan.call.sequences});
+  if (tile::lane_id() == 0) *plan.cuts = cuts;
 }
 
 __device__ __forceinline__ void schedule_and_zero(const Plan& plan, int block_warps) {

@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "cuda/attention/bias.cuh"
-#include "cuda/attention/plan.hpp"
+#include "cuda/attention/cuts.hpp"
 #include "cuda/ptx/barrier.cuh"
 
 namespace attnkit::cuda::attention {

@@ -14,21 +14,20 @@ class TaskFeed {
 
   /// The block's next task, which is of an empty sequence once the work has run out.
   __device__ __forceinline__ PrefillTask find() {
-    const Cuts cuts = plan_.cut_limits.pieces > 1 ? *plan_.cuts : Cuts{};
+    const Cuts cuts = plan_.cut_blocks > 0 ? *plan_.cuts : Cuts{};
     for (;;) {
       const int ticket = draw_ticket();
-      const int partial = ticket - cuts.first;
-      const int cut = __builtin_expect(partial < 0, 1) ? 0 : partial / cuts.pieces;
+      const auto [row_tile, piece] = cuts.place(ticket);
       const auto place =
-          cursor_.find(plan_.call.sequences, min(ticket, cuts.first) + cut,
+          cursor_.find(plan_.call.sequences, row_tile,
                        [&](const PagedSequence& sequence) { return plan_.prefill_work(sequence); });
       if (place.index < 0) return {};
       const RowTile rows = plan_.prefill_tile(place.index, place.offset);
-      if (__builtin_expect(partial < 0, 1)) return {rows, plan_.hopper_keys(rows)};
-      const int piece = partial - cut * cuts.pieces;
-      const int pieces = plan_.pieces_of(rows, cuts);
-      if (piece == 0 && thread() == 0) plan_.merges[cut] = {rows, pieces};
-      if (piece < pieces) return {rows, plan_.piece_keys(rows, piece, pieces), partial};
+      const Range keys = plan_.hopper_keys(rows);
+      if (__builtin_expect(piece < 0, 1)) return {rows, keys};
+      const int pieces = count_pieces(keys, cuts);
+      if (piece == 0 && thread() == 0) plan_.merges[row_tile - cuts.first] = {rows, pieces};
+      if (piece < pieces) return {rows, piece_of(keys, piece, pieces), ticket - cuts.first};
     }
   }
 

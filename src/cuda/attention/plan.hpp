@@ -2,7 +2,6 @@
 // CUDA, so the index arithmetic is tested without a GPU.
 #pragma once
 
-#include <climits>
 #include <cstdint>
 
 #include "core/attention_calls.hpp"
@@ -31,8 +30,6 @@ constexpr int kMergeBatch = 12;
 constexpr int kMergeTeam = 16;
 /// Each looks at one of the decode's blocks.
 constexpr int kTeamThreads = kMergeTeam * 32;
-/// The pieces of Hopper's prefill leave their results where the decode's blocks left theirs.
-constexpr int kMaxCutWaves = kDecodeBlocksPerSm;
 /// The depth of one tensor-core product, which forms the bias.
 constexpr int kMaxFusedProfiles = 16;
 
@@ -82,44 +79,7 @@ struct Merge {
   int pieces = 0;
 };
 
-/// The last `count` row tiles of Hopper's prefill, from `first` on, would leave SMs idle. So each
-/// is cut into at most `pieces` ranges of keys.
-struct Cuts {
-  int first = INT_MAX;
-  int count = 0;
-  int pieces = 1;
-};
-
-/// What the host knows of the cuts. Only the device can count the row tiles.
-struct CutLimits {
-  int pieces = 1;     // the most; 1 rules cuts out
-  int key_tiles = 0;  // of the longest row tile
-  int blocks = 0;
-
-  /// The cuts with which the busiest block finishes first.
-  ATTNKIT_HOST_DEVICE Cuts choose(int row_tiles) const {
-    // Starting a piece, and storing and joining its result, take as long as this many tiles.
-    constexpr int kPieceCost = 3;
-    const int last = row_tiles % blocks;
-    Cuts best;
-    int least = key_tiles;
-    for (int waves = 1; last > 0 && waves <= kMaxCutWaves; ++waves) {
-      const int cut = waves * blocks / last < pieces ? waves * blocks / last : pieces;
-      const int time = waves * (ceil_div(key_tiles, cut) + kPieceCost);
-      if (time >= least) continue;
-      best = {row_tiles - last, last, cut};
-      least = time;
-    }
-    return best;
-  }
-};
-
-/// What a block of Hopper's prefill attends to in one go.
-struct PrefillTask {
-  RowTile rows;
-  Range keys;        // its tiles count from the start of this range
-  int partial = -1;  // which partial result it leaves, if its row tile is cut
-};
+struct Cuts;
 
 /// A partial result is a normalised output row and then its log-sum-exp in base 2, padded to keep
 /// rows aligned to 16 bytes.
@@ -136,8 +96,8 @@ struct Plan {
 
   // Only for Hopper's prefill, which follows the decode and its merge.
   int* tickets = nullptr;  // counts the tasks that it has handed out
-  Cuts* cuts = nullptr;    // written only if the limits allow any
-  CutLimits cut_limits;
+  int cut_blocks = 0;      // among which it may cut row tiles; 0 rules that out
+  Cuts* cuts = nullptr;    // chosen on the device, if it may
 
   // Only in the batch-invariant mode, where a launch of the decode serves some of the sequences.
   // Each KV head of those gets `max_pieces` blocks, and each block one partial result.
@@ -181,22 +141,13 @@ struct Plan {
     return {keys.begin / kHopperAlignment * kHopperAlignment, keys.end};
   }
 
-  /// How many pieces a cut row tile has: none is empty.
-  ATTNKIT_HOST_DEVICE int pieces_of(const RowTile& tile, const Cuts& cut) const {
-    const int tiles = ceil_div(hopper_keys(tile).size(), kHopperKeys);
-    return tiles < cut.pieces ? tiles : cut.pieces;
-  }
-
-  ATTNKIT_HOST_DEVICE Range piece_keys(const RowTile& tile, int piece, int pieces) const {
-    const Range keys = hopper_keys(tile);
-    const int tiles = ceil_div(keys.size(), kHopperKeys);
-    const auto start = [&](int at) { return keys.begin + tiles * at / pieces * kHopperKeys; };
-    return {start(piece), piece + 1 == pieces ? keys.end : start(piece + 1)};
+  ATTNKIT_HOST_DEVICE bool is_prefilled(const PagedSequence& sequence) const {
+    return sequence.live() && sequence.length > decode_length;
   }
 
   /// The prefill's unit of work is a row tile.
   ATTNKIT_HOST_DEVICE int prefill_work(const PagedSequence& sequence) const {
-    if (!sequence.live() || sequence.length <= decode_length) return 0;
+    if (!is_prefilled(sequence)) return 0;
     return ceil_div(sequence.length * group, kPrefillRows) * call.kv_heads;
   }
 

@@ -69,7 +69,8 @@ void launch_hopper_prefill(const Step& step, const Gpu& gpu, const Plan& plan, i
     params.value_map = describe_pool(call, call.cache.values, box_rows);
   }
   const std::int64_t blocks =
-      std::min<std::int64_t>(max_prefill_work(plan) * plan.cut_limits.pieces, gpu.multiprocessors);
+      plan.cut_blocks > 0 ? plan.cut_blocks
+                          : std::min<std::int64_t>(max_prefill_work(plan), gpu.multiprocessors);
   with_instance(call.q.dtype, call.dim, [&]<class T, int kDim>(Instance<T, kDim>) {
     const Grid grid{.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Pipeline<kDim>)};
     launch(step, gpu, kKernels<T, kDim>[params.spread ? 8 / plan.group : 0], grid, params);

@@ -70,7 +70,7 @@ Cuts choose_cuts(const Gpu& gpu, const SparseAttentionCall& call, int group_head
   if (gpu.batch_invariant || last_rows == 0) return {rows};
   const int tiles = count_tiles(call);
   // A few lists leave the GPU so idle that their pieces cost less.
-  const int whole_cost = 8 * rows * groups <= resident ? 2 : 1;
+  const int whole_cost = rows * groups <= resident / 8 ? 2 : 1;
   const auto time = [&](int pieces) {
     return ceil_div<std::int64_t>(last_rows * groups * pieces, resident) *
            (ceil_div(tiles, pieces) + (pieces == 1 ? whole_cost : kPieceCost));
