@@ -93,6 +93,7 @@ void load_attention_kernels(const Gpu& gpu) {
   attention::load_masked_shares();
   attention::load_decode();
   attention::load_finish();
+  attention::load_join();
   gpu.hopper() ? attention::load_hopper_prefill() : attention::load_portable_prefill();
 }
 

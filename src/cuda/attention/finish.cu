@@ -1,11 +1,12 @@
-// What the tensor-core kernels leave over: merging the row tiles that they cut, zeroing the rows of
-// no sequence, and readying the prefill's schedule.
+// What the tensor-core kernels leave over: merging the row tiles that the decode cut, zeroing the
+// rows of no sequence, and readying the prefill's schedule.
 #include <algorithm>
 
 #include "cuda/attention/choice.hpp"
 #include "cuda/attention/cuts.hpp"
 #include "cuda/attention/kernels.hpp"
 #include "cuda/attention/merge.cuh"
+#include "cuda/attention/work.cuh"
 #include "cuda/launch.hpp"
 
 namespace attnkit::cuda::attention {
@@ -14,28 +15,6 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kMaxDim = 128;
-
-// The sequences as `choose_cuts` takes them, for a whole warp.
-struct WarpBatch {
-  const PagedSequences& sequences;
-
-  template <class Value>
-  __device__ int sum(const Value& value) const {
-    int own = 0;
-    for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes)
-      own += value(i, sequences.at(i));
-    return __reduce_add_sync(tile::kWholeWarp, own);
-  }
-
-  template <class Value>
-  __device__ int max(const Value& value) const {
-    int own = 0;
-    for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
-      own = ::max(own, value(i, sequences.at(i)));
-    }
-    return __reduce_max_sync(tile::kWholeWarp, own);
-  }
-};
 
 // For one warp.
 __device__ __forceinline__ void schedule_prefill(const Plan& plan) {
@@ -150,37 +129,9 @@ __global__ void __launch_bounds__(kTeamThreads, 1)
   }
 }
 
-constexpr int kJoinBlocksPerSm = 8;
-
-// A warp joins the pieces of one of the prefill's rows.
-__global__ void __launch_bounds__(kThreads, kJoinBlocksPerSm)
-    join(const __grid_constant__ Plan plan) {
-  constexpr int kBatch = 8;
-  wait_for_earlier_kernels();
-  const Cuts cuts = *plan.cuts;
-  const int warps = static_cast<int>(gridDim.x) * kWarps;
-  for (int at = tile::warp_id() * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x);
-       at < cuts.count * kPrefillRows; at += warps) {
-    const int cut = at / kPrefillRows;
-    const int row = at % kPrefillRows;
-    const Merge merge = plan.merges[cut];
-    const Query query = plan.query(merge.tile, row);
-    if (!query.real) continue;
-    MergedRow::of<kBatch>(merge.pieces, plan.call.dim, [&](int piece) {
-      return plan.partial(cut * cuts.pieces + piece, false, row);
-    }).store(plan.call, query);
-  }
-}
-
 }  // namespace
 
-void launch_join(const Step& step, const Gpu& gpu, const Plan& plan) {
-  launch(step, gpu, join, {.blocks = kJoinBlocksPerSm * gpu.multiprocessors, .threads = kThreads},
-         plan);
-}
-
 void load_finish() {
-  load(join);
   load(finish);
   load(finish_in_teams);
 }

@@ -35,7 +35,9 @@ void launch_decode(const Step& step, const Gpu& gpu, const Plan& plan);
 /// It runs after the decode and before the prefill, even if only one of them does.
 void load_finish();
 void launch_finish(const Step& step, const Gpu& gpu, const Plan& plan);
+
 /// It follows a prefill that may have cut row tiles.
+void load_join();
 void launch_join(const Step& step, const Gpu& gpu, const Plan& plan);
 
 void load_portable_prefill();

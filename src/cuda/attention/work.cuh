@@ -47,4 +47,27 @@ class WorkCursor {
   Int passed_ = 0;  // the work of the sequences before `first_`
 };
 
+/// The sequences as `choose_cuts` takes them.
+struct WarpBatch {
+  const PagedSequences& sequences;
+
+  template <class Value>
+  __device__ int sum(const Value& value) const {
+    int own = 0;
+    for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
+      own += value(i, sequences.at(i));
+    }
+    return __reduce_add_sync(tile::kWholeWarp, own);
+  }
+
+  template <class Value>
+  __device__ int max(const Value& value) const {
+    int own = 0;
+    for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
+      own = ::max(own, value(i, sequences.at(i)));
+    }
+    return __reduce_max_sync(tile::kWholeWarp, own);
+  }
+};
+
 }  // namespace attnkit::cuda::attention

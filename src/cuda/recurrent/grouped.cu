@@ -111,7 +111,7 @@ __device__ void run_group(Tile& state, Group& group, int count) {
 }
 
 template <class Tile>
-__global__ void __launch_bounds__(kRecurrentThreads, Tile::kBlocksPerHead == 4 ? 4 : 2)
+__global__ void __launch_bounds__(kRecurrentThreads, Tile::kResidentBlocks)
     grouped(const __grid_constant__ GroupedParams params) {
   __shared__ Group group;
   const Division& division = params.division;

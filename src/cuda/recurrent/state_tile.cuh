@@ -15,9 +15,6 @@ namespace attnkit::cuda {
 template <int kSquares, bool kKeysLast, bool kWide>
 class StateTile : public TileLayout<kSquares, kKeysLast> {
  public:
-  /// How many blocks' registers should fit on a multiprocessor. With three, a mixer spills.
-  static constexpr int kResidentBlocks = kSquares == 1 ? 4 : 2;
-
   using Line = std::conditional_t<kWide, float4, uint2>;  // one side of a square, as stored
   /// The dynamic shared memory that a block needs.
   static constexpr int kSharedBytes = kRecurrentThreads * kSquares * kSide * sizeof(float4);

@@ -121,6 +121,8 @@ class TileLayout {
   static constexpr int kValueLanes = kWarpLanes / kKeyLanes;
   static constexpr int kValuesPerBlock = kRecurrentThreads / kKeyLanes * kSide;
   static constexpr int kBlocksPerHead = kTunedHeadDim / kValuesPerBlock;
+  /// How many blocks' registers should fit on a multiprocessor. With three, a mixer spills.
+  static constexpr int kResidentBlocks = kSquares == 1 ? 4 : 2;
 
   /// Neighbouring lanes follow the pool's contiguous axis.
   __device__ TileLayout(const PoolBytes& pool, unsigned head, int first_value,
