@@ -184,9 +184,16 @@ void add_cut_prefills(Cases& cases) {
   add("window", chunk, {.window = 1100});
   add("group_1", {{{128, 1090}}}, {.heads = 2, .log_sum_exp = false});
   add("beside_prompts", {{{40, 0}, {1, 900}, {50, 4000}, {30, 0, Flaw::kPadding}, {70, 200}}, 3});
-  // The middle sequence has fewer tiles of keys than there are pieces, and its first rows see no
-  // key of their last piece.
-  add("around_a_prompt", {{{20, 1500}, {40, 230}, {20, 1000}}});
+  // The last sequence has fewer tiles of keys than there are pieces, and its first rows see no key
+  // of their last piece.
+  add("around_a_prompt", {{{20, 4000}, {10, 230}, {40, 1010}}});
+  // Blocks go on from empty pieces to others, and from pieces to whole row tiles.
+  const BatchShape busy{{{16, 5000}, {150, 0}, {32, 1000}, {150, 30}}};
+  add("busy", busy, {.heads = 64, .kv_heads = 8});
+  add("busy_fp8", busy, {.cache_dtype = DType::kF8E4M3, .heads = 64, .kv_heads = 8});
+  BatchShape crowd;
+  for (int i = 0; i < 70; ++i) crowd.sequences.push_back({i % 9 == 0 ? 20 : 1, i % 2 * 900});
+  add("crowd", crowd);
   add("no_hints", {.sequences = chunk.sequences, .hints = Hints::kNone});
   add("last_wave", {{{290, 1200}}}, {.heads = 64, .kv_heads = 8});
   add("three_waves", {{{190, 7000}}}, {.heads = 64, .kv_heads = 8});

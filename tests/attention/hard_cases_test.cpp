@@ -138,6 +138,17 @@ TEST_P(HardCases, AttentionReplaysWithOtherLengths) {
   }
 }
 
+TEST_P(HardCases, OnlyALongCacheLeavesPiecesInTheWorkspace) {
+  if (!runs_hopper_kernels(context())) GTEST_SKIP() << "only Hopper's prefill cuts";
+  for (const int past : {700, 800}) {
+    const AttentionCase c{.batch = {.sequences = {{40, past}}, .hints = Hints::kNone}};
+    AttentionRig rig(context());
+    rig.stage(c);
+    rig.run();
+    EXPECT_EQ(rig.floats_in_workspace() > 2 * 40 * c.heads * c.dim, past == 800);
+  }
+}
+
 // On Hopper each replay cuts other row tiles, or none.
 TEST_P(HardCases, AttentionReplaysWithOtherCuts) {
   expect_replays<AttentionRig>(context(), AttentionCase{.kv_heads = 1, .row_step = 5},

@@ -2,7 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -87,6 +90,13 @@ class StagedCall {
     upload();
     launch();
     download();
+  }
+
+  /// How many floats the call has left in its workspace.
+  std::ptrdiff_t floats_in_workspace() const {
+    const std::span floats(static_cast<const float*>(workspace_.data()),
+                           workspace_.numel() / sizeof(float));
+    return std::ranges::count_if(floats, [](float value) { return !std::isnan(value); });
   }
 
   Batch batch;

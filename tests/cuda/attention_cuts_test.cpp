@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -17,16 +18,16 @@ struct HostBatch {
   std::vector<PagedSequence> sequences;
 
   template <class Value>
-  int sum(const Value& value) const {
-    int total = 0;
-    for (int i = 0; i < std::ssize(sequences); ++i) total += value(i, sequences[i]);
+  std::int64_t sum(const Value& value) const {
+    std::int64_t total = 0;
+    for (const PagedSequence& sequence : sequences) total += value(sequence);
     return total;
   }
 
   template <class Value>
   int max(const Value& value) const {
     int most = 0;
-    for (int i = 0; i < std::ssize(sequences); ++i) most = std::max(most, value(i, sequences[i]));
+    for (const PagedSequence& sequence : sequences) most = std::max(most, value(sequence));
     return most;
   }
 };
@@ -37,16 +38,13 @@ std::tuple<int, int, int> cuts_of(const std::vector<std::pair<int, int>>& length
                                   int window = PagedAttentionCall::kNoWindow) {
   HostBatch batch;
   for (const auto& [length, past] : lengths) batch.sequences.push_back({0, length, past});
-  Plan plan{.call = {.sequences = {.count = static_cast<int>(lengths.size())}, .kv_heads = 8},
-            .group = 8,
-            .decode_length = 8,
-            .cut_blocks = kBlocks};
+  Plan plan{.call = {.kv_heads = 8}, .group = 8, .decode_length = 8, .cut_blocks = kBlocks};
   plan.call.window = window;
   const Cuts cuts = choose_cuts(plan, batch);
   return {cuts.first, cuts.count, cuts.pieces};
 }
 
-constexpr std::tuple kWhole(INT_MAX, 0, 1);
+constexpr std::tuple kWhole(0, 0, 1);
 
 TEST(AttentionCuts, FillTheLastWave) {
   EXPECT_EQ(cuts_of({{16, 8192}}), std::tuple(0, 8, 16));
@@ -64,18 +62,24 @@ TEST(AttentionCuts, NeedEnoughCachedKeysInSight) {
 
 TEST(AttentionCuts, FollowTheLongCachesWhereverTheyLie) {
   EXPECT_EQ(cuts_of({{16, 100000}, {256, 0}}), std::tuple(0, 8, 16));
-  EXPECT_EQ(cuts_of({{256, 0}, {1, 5}, {16, 100000}, {99, 900}}), std::tuple(128, 8, 16));
-  EXPECT_EQ(cuts_of({{16, 0}, {16, 8192}, {16, 0}, {16, 5000}}), std::tuple(8, 24, 5));
+  EXPECT_EQ(cuts_of({{256, 0}, {1, 5}, {16, 100000}, {99, 900}}), std::tuple(0, 8, 16));
+  EXPECT_EQ(cuts_of({{16, 100000}, {224, 0}, {16, 100000}}), std::tuple(0, 16, 8));
+}
+
+TEST(AttentionCuts, TakeEveryRowTileThatExceedsABlocksShare) {
+  EXPECT_EQ(cuts_of({{16, 100000}, {16, 49000}}), std::tuple(0, 16, 16));
+  EXPECT_EQ(cuts_of({{16, 100000}, {16, 5000}}), std::tuple(0, 8, 16));
+  EXPECT_EQ(cuts_of({{16, 100000}, {160, 16000}}), std::tuple(0, 88, 4));
 }
 
 TEST(AttentionCuts, TicketsNameEveryPieceOnceAndFitTheWorkspace) {
   for (const int key_tiles : {6, 64, 1 << 23}) {
-    for (int end = 5; end < 500; ++end) {
-      const Cuts cuts = cut_last_wave({5, end}, key_tiles, kBlocks);
+    for (int end = 0; end < 500; ++end) {
+      const Cuts cuts = cut_last_wave(end, key_tiles, key_tiles, kBlocks);
       ASSERT_LE(cuts.count * cuts.pieces, kMaxCutWaves * kBlocks);
       int ticket = 0;
       for (int tile = 0; tile < end + 3; ++tile) {
-        const bool is_cut = tile >= cuts.first && tile < end;
+        const bool is_cut = tile >= end - cuts.count && tile < end;
         for (int piece = 0; piece < (is_cut ? cuts.pieces : 1); ++piece) {
           const Cuts::Place place = cuts.place(ticket++);
           ASSERT_EQ(std::pair(place.row_tile, place.piece), std::pair(tile, is_cut ? piece : -1));

@@ -96,7 +96,7 @@ bool may_cut(const Gpu& gpu, const PagedAttentionCall& call) {
   const PagedSequences& sequences = call.sequences;
   const int cached = sequences.max_context - (sequences.count == 1 ? sequences.max_length : 0);
   return gpu.hopper() && !gpu.batch_invariant &&
-         std::min(cached, call.window) >= kLeastCutTiles * kHopperKeys;
+         std::min(cached, call.window - 1) >= kLeastCutTiles * kHopperKeys;
 }
 
 // A box is a run of keys that one page holds whole, wherever it lies in a tile.

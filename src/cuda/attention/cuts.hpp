@@ -3,6 +3,7 @@
 #pragma once
 
 #include <climits>
+#include <cstdint>
 
 #include "cuda/attention/plan.hpp"
 
@@ -15,11 +16,19 @@ constexpr int kPieceCost = 3;
 /// With fewer, no cut makes up for that.
 constexpr int kLeastCutTiles = 2 * kPieceCost;
 
-/// `count` row tiles from `first` on are each cut into at most `pieces` ranges of keys.
+/// The tiles of cached keys that all of a sequence's row tiles see; 0 if it has no row tiles.
+ATTNKIT_HOST_DEVICE int cached_tiles(const Plan& plan, const PagedSequence& sequence) {
+  if (!plan.is_prefilled(sequence)) return 0;
+  return (sequence.past - plan.keys(sequence).begin) / kHopperKeys;
+}
+
+/// The row tiles of the *long* sequences are numbered before the others. The last `count` of them,
+/// from `first` on, are each cut into at most `pieces` ranges of keys.
 struct Cuts {
-  int first = INT_MAX;
+  int first = 0;
   int count = 0;
   int pieces = 1;
+  int long_tiles = INT_MAX;  // a sequence with so many cached tiles is long
 
   struct Place {
     int row_tile;
@@ -28,10 +37,17 @@ struct Cuts {
 
   /// What a ticket stands for. A piece's partial result is number `ticket - first`.
   ATTNKIT_HOST_DEVICE Place place(int ticket) const {
-    if (__builtin_expect(ticket < first, 1)) return {ticket};
+    if (__builtin_expect(count == 0 || ticket < first, 1)) return {ticket};
     const int cut = (ticket - first) / pieces;
     if (cut >= count) return {ticket - count * (pieces - 1)};
     return {first + cut, ticket - first - cut * pieces};
+  }
+
+  /// A sequence's row tiles if it is long, or with `of_long` false if it is not.
+  ATTNKIT_HOST_DEVICE int work(const Plan& plan, const PagedSequence& sequence,
+                               bool of_long) const {
+    return (cached_tiles(plan, sequence) >= long_tiles) == of_long ? plan.prefill_work(sequence)
+                                                                   : 0;
   }
 };
 
@@ -54,49 +70,47 @@ ATTNKIT_HOST_DEVICE Range piece_of(Range keys, int piece, int pieces) {
   return {start(piece), piece + 1 == pieces ? keys.end : start(piece + 1)};
 }
 
-/// Cuts the last wave of `row_tiles`, each with `key_tiles`, so that the busiest block ends first.
-ATTNKIT_HOST_DEVICE Cuts cut_last_wave(Range row_tiles, int key_tiles, int blocks) {
+/// Cuts the last wave of `row_tiles` so that the busiest block ends first. `longest` and `mean`
+/// count their tiles of keys.
+ATTNKIT_HOST_DEVICE Cuts cut_last_wave(int row_tiles, int longest, int mean, int blocks) {
   constexpr int kJoinedPerTile = 16;  // joining so many pieces takes as long as one tile
-  const int last = row_tiles.size() % blocks;
-  int most = key_tiles / 2 < blocks ? key_tiles / 2 : blocks;
-  while (most * most > kJoinedPerTile * key_tiles) most -= ceil_div(most, 8);
+  const int last = row_tiles % blocks;
+  int most = longest / 2 < blocks ? longest / 2 : blocks;
+  while (most * most > kJoinedPerTile * longest) most -= ceil_div(most, 8);
   Cuts best;
-  int least = key_tiles;
+  int least = longest;
   for (int waves = 1; last > 0 && most > 1 && waves <= kMaxCutWaves; ++waves) {
     const int pieces = waves * blocks / last < most ? waves * blocks / last : most;
-    const int time = waves * (ceil_div(key_tiles, pieces) + kPieceCost);
+    const int in_turn = waves * (ceil_div(mean, pieces) + kPieceCost);
+    const int slowest = ceil_div(longest, pieces) + kPieceCost;
+    const int time = in_turn > slowest ? in_turn : slowest;
     if (time >= least) continue;
-    best = {row_tiles.end - last, last, pieces};
+    best = {row_tiles - last, last, pieces};
     least = time;
   }
   return best;
 }
 
-/// Only the sequences with the longest caches are worth cutting, and any that lie between them.
-/// `batch.sum(f)` and `batch.max(f)` combine `f(index, sequence)`, which is not negative.
+/// `batch.sum(f)` and `batch.max(f)` combine `f(sequence)`, which is not negative.
 template <class Batch>
 ATTNKIT_HOST_DEVICE Cuts choose_cuts(const Plan& plan, const Batch& batch) {
-  const auto cached_tiles = [&](int /*index*/, const PagedSequence& sequence) {
-    if (!plan.is_prefilled(sequence)) return 0;
-    return (sequence.past - plan.keys(sequence).begin) / kHopperKeys;
-  };
-  const int longest = batch.max(cached_tiles);
+  const int longest = batch.max([&](const PagedSequence& s) { return cached_tiles(plan, s); });
   if (longest < kLeastCutTiles) return {};
-  const auto if_long = [&](const PagedSequence& sequence, int value) {
-    return 2 * cached_tiles(0, sequence) >= longest ? value : 0;
-  };
-  const auto row_tiles_before = [&](int end) {
-    return batch.sum([&](int index, const PagedSequence& sequence) {
-      return index < end ? plan.prefill_work(sequence) : 0;
+  const auto steps = [&](const Cuts& cuts) {
+    return batch.sum([&](const PagedSequence& s) {
+      return std::int64_t{cuts.work(plan, s, true)} * cached_tiles(plan, s);
     });
   };
-  const int count = plan.call.sequences.count;
-  const int first = count - batch.max([&](int index, const PagedSequence& sequence) {
-    return if_long(sequence, count - index);
-  });
-  const int end = batch.max(
-      [&](int index, const PagedSequence& sequence) { return if_long(sequence, index + 1); });
-  return cut_last_wave({row_tiles_before(first), row_tiles_before(end)}, longest, plan.cut_blocks);
+  // A row tile is long if it alone exceeds a block's share of the work, or half the longest.
+  const std::int64_t share = steps({.long_tiles = 0}) / plan.cut_blocks;
+  const int bound = share < longest / 2 ? static_cast<int>(share) + 1 : longest / 2;
+  const Cuts kinds{.long_tiles = bound > kLeastCutTiles ? bound : kLeastCutTiles};
+  const std::int64_t row_tiles =
+      batch.sum([&](const PagedSequence& s) { return kinds.work(plan, s, true); });
+  Cuts cuts = cut_last_wave(static_cast<int>(row_tiles), longest,
+                            static_cast<int>(steps(kinds) / row_tiles), plan.cut_blocks);
+  if (cuts.count > 0) cuts.long_tiles = kinds.long_tiles;
+  return cuts;
 }
 
 }  // namespace attnkit::cuda::attention

@@ -18,9 +18,13 @@ class TaskFeed {
     for (;;) {
       const int ticket = draw_ticket();
       const auto [row_tile, piece] = cuts.place(ticket);
-      const auto place =
-          cursor_.find(plan_.call.sequences, row_tile,
-                       [&](const PagedSequence& sequence) { return plan_.prefill_work(sequence); });
+      const int long_end = cuts.first + cuts.count;
+      const bool of_long = row_tile < long_end;
+      if (of_long != among_long_) cursor_ = {};
+      among_long_ = of_long;
+      const auto place = cursor_.find(
+          plan_.call.sequences, of_long ? row_tile : row_tile - long_end,
+          [&](const PagedSequence& sequence) { return cuts.work(plan_, sequence, of_long); });
       if (place.index < 0) return {};
       const RowTile rows = plan_.prefill_tile(place.index, place.offset);
       const Range keys = plan_.hopper_keys(rows);
@@ -79,6 +83,7 @@ class TaskFeed {
   const Plan& plan_;
   Pipeline<kDim>& pipeline_;
   WorkCursor<int> cursor_;
+  bool among_long_ = false;  // which sequences the cursor counts
   unsigned draws_ = 0;
 };
 

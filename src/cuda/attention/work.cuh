@@ -52,19 +52,25 @@ struct WarpBatch {
   const PagedSequences& sequences;
 
   template <class Value>
-  __device__ int sum(const Value& value) const {
-    int own = 0;
+  __device__ std::int64_t sum(const Value& value) const {
+    std::int64_t total = 0;
+#pragma unroll 1
     for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
-      own += value(i, sequences.at(i));
+      total += value(sequences.at(i));
     }
-    return __reduce_add_sync(tile::kWholeWarp, own);
+#pragma unroll
+    for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+      total += __shfl_xor_sync(tile::kWholeWarp, total, distance);
+    }
+    return total;
   }
 
   template <class Value>
   __device__ int max(const Value& value) const {
     int own = 0;
+#pragma unroll 1
     for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
-      own = ::max(own, value(i, sequences.at(i)));
+      own = ::max(own, value(sequences.at(i)));
     }
     return __reduce_max_sync(tile::kWholeWarp, own);
   }
