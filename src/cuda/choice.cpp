@@ -36,6 +36,10 @@ bool can_group(const DeltaRuleCall& call) {
          registers_decline(call) == nullptr;
 }
 
+bool has_few_heads(const Gpu& gpu, const DeltaRuleCall& call) {
+  return std::int64_t{2} * call.sequences.count * call.value_heads <= gpu.multiprocessors;
+}
+
 const char* chunks_are_useless(const Sequences& sequences) {
   if (sequences.max_length <= kMaxSteppedLength) return "every sequence is short";
   if (sequences.speculation && sequences.speculative == nullptr) {
@@ -91,12 +95,18 @@ const char* skinny_linear_declines(const Tensor& input, std::int64_t outputs) {
   return vectors_decline({rows}, static_cast<int>(input.size(1)));
 }
 
+// Whole heads take half the instructions, but sum in another order. Memory bounds two tokens, and
+// drafts, which each store a state.
+bool groups_whole_heads(const Gpu& gpu, const DeltaRuleCall& call) {
+  const Sequences& sequences = call.sequences;
+  return !gpu.batch_invariant && !sequences.speculation && sequences.max_length > 2 &&
+         !has_few_heads(gpu, call);
+}
+
 const char* chunks_are_slower(const Gpu& gpu, const DeltaRuleCall& call) {
-  // So many steps take as long as one chunk. They are quickest if few heads spread over the GPU,
-  // which needs a state in [value, key] order.
-  const std::int64_t heads = std::int64_t{call.sequences.count} * call.value_heads;
-  const bool spread = 2 * heads <= gpu.multiprocessors && call.state.key_stride == 1;
-  const int longest = (call.per_channel ? 16 : 12) * (spread ? 2 : 1);
+  // So many steps take as long as one chunk. In [key, value] order few heads cannot be spread.
+  const bool cramped = has_few_heads(gpu, call) && call.state.key_stride != 1;
+  const int longest = (call.per_channel ? 32 : 24) - (cramped ? 8 : 0);
   const bool steps_win = call.sequences.max_length <= longest && can_group(call);
   return steps_win && !gpu.batch_invariant ? "so few tokens are quicker one by one" : nullptr;
 }

@@ -53,6 +53,9 @@ struct RuleRoute {
   bool tails = false;    // this is the later pass over their checkpoints; see cuda/tails.cuh
 };
 
+/// Whether a block of the grouped kernel takes a whole head, and not a part of its values.
+bool groups_whole_heads(const Gpu& gpu, const DeltaRuleCall& call);
+
 /// Why the recurrent kernel is quicker for a call of the delta rule alone, or null.
 const char* chunks_are_slower(const Gpu& gpu, const DeltaRuleCall& call);
 

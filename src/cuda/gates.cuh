@@ -84,12 +84,16 @@ struct ChannelGate {
   }
 
   __device__ float decay(const DeltaRuleCall& call, float input) const {
+    return decay(call, call.decay_gate, input);
+  }
+
+  /// For a caller that has branched on the call's gate.
+  __device__ float decay(const DeltaRuleCall& call, ops::DecayGate gate, float input) const {
     const float x = input + dt_bias;
-    if (call.decay_gate == ops::DecayGate::kIdentity) return decay_factor(x);
+    if (gate == ops::DecayGate::kIdentity) return decay_factor(x);
     const float rate = quick_exp(a_log);
-    return decay_factor(call.decay_gate == ops::DecayGate::kSoftplus
-                            ? -rate * softplus(x)
-                            : call.lower_bound * sigmoid(rate * x));
+    return decay_factor(gate == ops::DecayGate::kSoftplus ? -rate * softplus(x)
+                                                          : call.lower_bound * sigmoid(rate * x));
   }
 };
 

@@ -114,8 +114,7 @@ TEST_F(ChoiceTest, AFewTokensAreQuickerOneByOne) {
   EXPECT_FALSE(steps(1, 25, false));
   EXPECT_TRUE(steps(2, 32, true));
   EXPECT_FALSE(steps(2, 33, true));
-  EXPECT_TRUE(steps(3, 16, true));
-  EXPECT_FALSE(steps(3, 17, true));
+  EXPECT_TRUE(steps(300, 32, true));
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
   EXPECT_FALSE(steps(1, 9, true, invariant));
@@ -124,6 +123,20 @@ TEST_F(ChoiceTest, AFewTokensAreQuickerOneByOne) {
 TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
   EXPECT_FALSE(route(prefill(), "a reason").chunked);
   EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent_grouped"));
+}
+
+TEST_F(ChoiceTest, ManyPromptsAreGroupedByWholeHeads) {
+  DeltaRuleCall call = decode(3);
+  call.sequences.max_length = 3;
+  EXPECT_TRUE(groups_whole_heads(kH100, call));
+  Gpu invariant = kH100;
+  invariant.batch_invariant = true;
+  EXPECT_FALSE(groups_whole_heads(invariant, call));
+  call.sequences.speculation = true;
+  EXPECT_FALSE(groups_whole_heads(kH100, call));
+  call.sequences.speculation = false;
+  call.sequences.count = 2;
+  EXPECT_FALSE(groups_whole_heads(kH100, call));
 }
 
 TEST_F(ChoiceTest, OneTokenOrACheckpointIsNotGrouped) {

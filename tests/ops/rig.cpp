@@ -16,10 +16,9 @@ namespace {
 // wrong short one, with room for the scatter of a small sample.
 constexpr double kPartScatter = 2;
 constexpr int kLongestStepped = 8;  // on a GPU, longer sequences go to the chunked kernels
-// The same for a core of few heads, at most. With more heads it is half as many.
+// The same for a core, at most.
 constexpr int kLongestSteppedGdn = 24;
 constexpr int kLongestSteppedKda = 32;
-constexpr int kMostSteppedHeads = 72;
 constexpr std::size_t kMostPartsShown = 8;
 
 // The errors of equal parts of two runs of values, to show where a fault lies.
@@ -242,9 +241,7 @@ void Rig::check_kernels() const {
                         config_.value_dim == 128 && config_.width == 4 &&
                         config_.slot_gap % 4 == 0 && !config_.history_dtype &&
                         config_.value_heads == config_.key_heads * (config_.per_channel ? 1 : 2);
-  const bool few_heads = std::ssize(call_.pieces) * config_.value_heads <= kMostSteppedHeads;
-  const int longest =
-      (config_.per_channel ? kLongestSteppedKda : kLongestSteppedGdn) / (few_heads ? 1 : 2);
+  const int longest = config_.per_channel ? kLongestSteppedKda : kLongestSteppedGdn;
   const auto must_chunk = [&](const Live& sequence) {
     return is_long(sequence) && (can_fuse || sequence.length > longest);
   };

@@ -23,6 +23,12 @@ Call many_prompts() {
   return call;
 }
 
+// With enough heads for a block of the grouped kernel to take a whole one.
+Call tiny_prompts() {
+  return {{resumed(24, 2), fresh(8, 0), resumed(1, 4), fresh(17, 1), resumed(9, -1), fresh(3, 3)},
+          2};
+}
+
 // The call's sequences with decodes before each.
 Call among_decodes(const Call& call, int decodes) {
   Call mixed;
@@ -85,6 +91,16 @@ std::vector<Scenario> route_scenarios() {
                        .hopper_route = "lanes"};
     add_variants(lanes, one_long_prompt_among_others());
     add(lanes, one_long_prompt_among_others(), "f16", as_f16_mixer);
+  }
+
+  for (const bool per_channel : {false, true}) {
+    const Config grouped{.per_channel = per_channel,
+                         .key_heads = per_channel ? 16 : 8,
+                         .value_heads = 16,
+                         .hopper_route = "grouped"};
+    add(grouped, tiny_prompts(), "plain", [](Config& /*c*/) {});
+    add(grouped, tiny_prompts(), "stress", [](Config& c) { c.stress = true; });
+    add(grouped, tiny_prompts(), "bf16_state", [](Config& c) { c.state_dtype = DType::kBF16; });
   }
 
   const Config pipeline{.per_channel = true,

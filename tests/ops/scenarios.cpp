@@ -44,6 +44,7 @@ Calls many_sequences(int count) {
   Call prefill;
   for (int i = 0; i < count; ++i)
     prefill.pieces.push_back({1 + i * 7 % 20, {count - 1 - i}, i % 3 == 0});
+  prefill.pieces[1].length = 40;  // or a core would chunk nothing
   std::vector<int> slots(count);
   std::iota(slots.begin(), slots.end(), 0);
   return {prefill, decode(slots)};

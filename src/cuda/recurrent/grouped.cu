@@ -2,7 +2,7 @@
 //
 // Such a call is bound by the latency of its tokens' steps, and most of that does not involve the
 // state. So each warp stages one token of a group, all at once, and the steps then follow each
-// other in registers without a barrier. The arithmetic is that of tuned.cu, bit for bit.
+// other in registers without a barrier. With tuned.cu's tiles, the results have its bits.
 #include <array>
 
 #include "cuda/kernels.hpp"
@@ -77,11 +77,19 @@ __device__ void stage(const FeedParams& feed, int row, int head, int member, Tok
     q_squares.at[part] = sum_squares(q[part]);
     k_squares.at[part] = sum_squares(k[part]);
   }
-  float decay = 0;
+  const auto store_decays = [&](ops::DecayGate gate, bool per_channel) {
+    float decay = 0;
 #pragma unroll
-  for (int part = 0; part < LaneRow::kParts; ++part) {
-    if (part == 0 || rule.per_channel) decay = gates[part].decay(rule, decays[part]);
-    token.decay[LaneRow::channel(part)] = decay;
+    for (int part = 0; part < LaneRow::kParts; ++part) {
+      if (part == 0 || per_channel) decay = gates[part].decay(rule, gate, decays[part]);
+      token.decay[LaneRow::channel(part)] = decay;
+    }
+  };
+  // Without branches between them, KDA's four channels overlap.
+  if (rule.per_channel && rule.decay_gate == ops::DecayGate::kSoftplus) {
+    store_decays(ops::DecayGate::kSoftplus, true);
+  } else {
+    store_decays(rule.decay_gate, rule.per_channel);
   }
   if (threadIdx.x % kWarpLanes != 0) return;
   *reinterpret_cast<Quad*>(token.q_squares) = q_squares;
@@ -162,23 +170,27 @@ struct Kernel {
   int blocks_per_head;
 };
 
+// The second takes whole heads.
 template <bool kKeysLast, bool kWide>
-constexpr Kernel make_kernel() {
-  using Tile = RegisterTile<rule_squares(kKeysLast, kWide), kKeysLast, kWide>;
-  return {grouped<Tile>, Tile::kBlocksPerHead};
+constexpr std::array<Kernel, 2> make_kernels() {
+  using Part = RegisterTile<rule_squares(kKeysLast, kWide), kKeysLast, kWide>;
+  using Whole = RegisterTile<kWholeHeadSquares, kKeysLast, kWide>;
+  return {{{grouped<Part>, Part::kBlocksPerHead}, {grouped<Whole>, Whole::kBlocksPerHead}}};
 }
 
-constexpr std::array kKernels = {make_kernel<false, false>(), make_kernel<false, true>(),
-                                 make_kernel<true, false>(), make_kernel<true, true>()};
+constexpr std::array kKernels = {make_kernels<false, false>(), make_kernels<false, true>(),
+                                 make_kernels<true, false>(), make_kernels<true, true>()};
 
 }  // namespace
 
 void load_grouped_kernels() {
-  for (const Kernel& kernel : kKernels) load(kernel.function);
+  for (const auto& kernels : kKernels) {
+    for (const Kernel& kernel : kernels) load(kernel.function);
+  }
 }
 
 void run_grouped(const Step& step, const Gpu& gpu, const DeltaRuleCall& call) {
-  const Kernel& kernel = kKernels[kind_of_pool(call.state)];
+  const Kernel& kernel = kKernels[kind_of_pool(call.state)][groups_whole_heads(gpu, call) ? 1 : 0];
   const Division division(call, /*chunked=*/false);
   launch_divided(step, gpu, kernel.function,
                  {division.heads_per_key * kernel.blocks_per_head, kRecurrentThreads}, call,
