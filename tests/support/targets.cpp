@@ -49,6 +49,7 @@ std::string describe_kernels(const Context& context) {
 }
 
 bool runs_hopper_kernels(Context& context) {
+  if (context.device().kind != DeviceKind::kCuda) return false;
   const char* forced = std::getenv("ATTNKIT_PORTABLE");
   return &context == &context_of({"cuda", DeviceKind::kCuda}) &&
          (forced == nullptr || std::string_view(forced) != "1") &&

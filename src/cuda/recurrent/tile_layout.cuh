@@ -105,7 +105,7 @@ __device__ __forceinline__ float4 widen_line(uint2 pairs, DType dtype) {
 constexpr int kWholeHeadSquares = 4;
 
 /// For the delta rule in place. 16 KB of state per block is fastest, but in [key, value] order its
-/// lines would be too short. The kernels agree on it, and so on every bit.
+/// lines would be too short. Kernels with the same tile give the same bits.
 constexpr int rule_squares(bool keys_last, bool wide) {
   return keys_last ? (wide ? 1 : 2) : kWholeHeadSquares;
 }
