@@ -9,7 +9,8 @@ constexpr int kWarpLanes = 32;
 
 /// The sum over `lanes` lanes that lie `spacing` apart, both powers of two. The whole warp must
 /// call it.
-__device__ __forceinline__ float sum_lanes(float value, int lanes, int spacing = 1) {
+template <class T>
+__device__ __forceinline__ T sum_lanes(T value, int lanes, int spacing = 1) {
 #pragma unroll
   for (int distance = 1; distance < kWarpLanes; distance *= 2) {
     if (distance < lanes) value += __shfl_xor_sync(~0U, value, distance * spacing);

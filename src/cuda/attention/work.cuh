@@ -58,11 +58,7 @@ struct WarpBatch {
     for (int i = tile::lane_id(); i < sequences.count; i += kWarpLanes) {
       total += value(sequences.at(i));
     }
-#pragma unroll
-    for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-      total += __shfl_xor_sync(tile::kWholeWarp, total, distance);
-    }
-    return total;
+    return sum_lanes(total, kWarpLanes);
   }
 
   template <class Value>
