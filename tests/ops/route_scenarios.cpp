@@ -91,13 +91,9 @@ std::vector<Scenario> route_scenarios() {
                        .hopper_route = "lanes"};
     add_variants(lanes, one_long_prompt_among_others());
     add(lanes, one_long_prompt_among_others(), "f16", as_f16_mixer);
-  }
 
-  for (const bool per_channel : {false, true}) {
-    const Config grouped{.per_channel = per_channel,
-                         .key_heads = per_channel ? 16 : 8,
-                         .value_heads = 16,
-                         .hopper_route = "grouped"};
+    Config grouped = lanes;
+    grouped.hopper_route = "grouped";
     add(grouped, tiny_prompts(), "plain", [](Config& /*c*/) {});
     add(grouped, tiny_prompts(), "stress", [](Config& c) { c.stress = true; });
     add(grouped, tiny_prompts(), "bf16_state", [](Config& c) { c.state_dtype = DType::kBF16; });
