@@ -142,6 +142,10 @@ TEST_F(AttentionChoice, AShortChunkOfALongContextHasItsKeysDivided) {
 
   EXPECT_FALSE(route(lone_call(24, 100000), kA100).prefill);
   EXPECT_TRUE(route(lone_call(256, 100000), kA100).prefill);
+  EXPECT_TRUE(route(lone_call(24, 500), kA100).prefill);
+  local = lone_call(24, 100000);
+  local.window = 512;
+  EXPECT_TRUE(route(local, kA100).prefill);
   EXPECT_FALSE(cuts(lone_call(256, 100000), kA100));
 }
 
