@@ -308,12 +308,14 @@ class AttentionLoop {
     for (int first = 0; first < tile_.rows(); first += AmxProducts::kStripRows) {
       const int rows = std::min(AmxProducts::kStripRows, tile_.rows() - first);
       ahead_.keep_pace(rows * kBlockKeys * (padded_ / kLanes));
-      const auto tokens = seen_.begin();
-      if (!std::all_of(tokens + first / tile_.group, tokens + ceil_div(first + rows, tile_.group),
-                       std::mem_fn(&KeyRange::empty))) {
-        body(first, rows);
-      }
+      if (!all_rows_see(first, rows, 0)) body(first, rows);
     }
+  }
+
+  bool all_rows_see(int first, int rows, int keys) const {
+    return std::all_of(seen_.begin() + first / tile_.group,
+                       seen_.begin() + ceil_div(first + rows, tile_.group),
+                       [keys](KeyRange seen) { return seen.size() == keys; });
   }
 
   void score_on_amx(const BlockRows& block) {
@@ -324,12 +326,19 @@ class AttentionLoop {
   void weigh_and_add_on_amx(const BlockRows& block, const RunningSoftmax& softmax) {
     const bool left_out = amx_->stage_values(block.values.data());
     for_each_strip([&](int first, int rows) HWY_ATTR {
+      const bool whole = !left_out && all_rows_see(first, rows, kBlockKeys);
       for (int row = first; row < first + rows; ++row) {
+        float* const weights = logits_[row];
+        if (whole) {  // constant bounds let the loops unroll
+          softmax.weigh(row, weights, {0, kBlockKeys});
+          amx_->stage_weights(row - first, weights, {0, kBlockKeys});
+          continue;
+        }
         const KeyRange columns = seen_[row / tile_.group];
-        if (!columns.empty()) softmax.weigh(row, logits_[row], columns);
-        amx_->stage_weights(row - first, logits_[row], columns);
+        if (!columns.empty()) softmax.weigh(row, weights, columns);
+        amx_->stage_weights(row - first, weights, columns);
         if (!left_out) continue;
-        amx_->add_non_finite(block.values.data(), logits_[row], columns, softmax.value_sums()[row]);
+        amx_->add_non_finite(block.values.data(), weights, columns, softmax.value_sums()[row]);
       }
       amx_->add_values(rows, corner(softmax.value_sums(), first, 0));
     });

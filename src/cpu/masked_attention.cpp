@@ -22,8 +22,9 @@ namespace {
 constexpr int kMaxCutRows = 8;
 constexpr int kMinPartBlocks = 8;
 constexpr int kMaxCutTasks = 64;
-// Tiles shrink until each thread has this many tasks.
-constexpr int kTasksPerThread = 4;
+// Tiles shrink until each thread has this many tasks. Each stages the whole cache, and they are
+// nearly equal, so few suffice.
+constexpr int kTasksPerThread = 2;
 
 // A row has the blocks of the cache and then those of the step.
 class PackedMask {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "core/elements.hpp"
 #include "core/fail.hpp"
@@ -47,19 +48,25 @@ void MaskWriter::write_as(const Tensor& mask, MaskKind kind, std::int64_t positi
   const std::int64_t slots = kind.slots;
   // The slot after the newest token's.
   const std::int64_t end = style_ == CacheStyle::kSmartMask && slots > 0 ? position % slots : slots;
+  std::int64_t seen_above = -1;
   for (std::int64_t row = 0; row < length; ++row) {
     Element* const entries = static_cast<Element*>(mask.data()) + row * (slots + length);
     const std::int64_t offset = rows.offset(row);
     const std::int64_t seen =
         std::clamp<std::int64_t>(kind.window - 1 - offset, 0, std::min(position, slots));
-    const std::int64_t wrapped = std::max<std::int64_t>(seen - end, 0);
-    Element* next = std::fill_n(entries, end - (seen - wrapped), hidden);
-    next = std::fill_n(next, seen - wrapped, visible);
-    next = std::fill_n(next, slots - end - wrapped, hidden);
-    next = std::fill_n(next, wrapped, visible);
+    if (std::exchange(seen_above, seen) == seen) {
+      // The C library's copy has wider stores than a loop built for any processor.
+      std::copy_n(entries - (slots + length), slots, entries);
+    } else {
+      const std::int64_t wrapped = std::max<std::int64_t>(seen - end, 0);
+      Element* next = std::fill_n(entries, end - (seen - wrapped), hidden);
+      next = std::fill_n(next, seen - wrapped, visible);
+      next = std::fill_n(next, slots - end - wrapped, hidden);
+      std::fill_n(next, wrapped, visible);
+    }
     for (std::int64_t other = 0; other < length; ++other) {
       const bool in_window = offset - rows.offset(other) < kind.window;
-      next[other] = rows.sees(row, other) && in_window ? visible : hidden;
+      entries[slots + other] = rows.sees(row, other) && in_window ? visible : hidden;
     }
   }
 }
