@@ -141,6 +141,17 @@ DType dtype_of(std::string_view name, nb::handle object, const ArrayInterface& a
   refuse_type(name, object);
 }
 
+// torch may negate a tensor by setting a flag, which DLPack does not carry.
+bool is_lazily_negated(nb::handle object) {
+  static const nb::handle method = PyUnicode_InternFromString("is_neg");
+  const nb::object answer =
+      nb::steal(PyObject_CallMethodObjArgs(object.ptr(), method.ptr(), nullptr));
+  if (answer.is_valid()) return answer.is(Py_True);
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
+  PyErr_Clear();  // another library's
+  return false;
+}
+
 Array view_exchanged(std::string_view name, nb::handle object, const ExchangeApi& library) {
   DlTensor view;
   if (library.view(object.ptr(), &view) != 0) {
@@ -149,6 +160,7 @@ Array view_exchanged(std::string_view name, nb::handle object, const ExchangeApi
     fail(ErrorKind::kInvalidArgument, name,
          " must be a dense tensor with data: ", cause.substr(0, cause.find('\n')));
   }
+  require(!is_lazily_negated(object), name, " is a negated view; pass its resolve_neg()");
   check_rank(name, view.ndim);
   Dims shape;
   Dims strides;

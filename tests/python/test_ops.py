@@ -217,6 +217,7 @@ BAD_CALLS = {
     "text": ({"a_log": np.array(["a"] * 4)}, "a_log has the unsupported type <U1"),
     "meta": ({"a_log": torch.zeros(4, device="meta")}, "a_log must be"),
     "sparse": ({"a_log": torch.ones(4).to_sparse()}, "a_log must be a dense tensor"),
+    "negated": ({"a_log": torch.ones(4, dtype=torch.cfloat).conj().imag}, "a_log is a negated"),
     "reversed": ({"a_log": np.zeros(4, "f")[::-1]}, "a_log must not have a negative stride"),
     "byte_order": ({"a_log": np.zeros(4, ">f")}, "a_log must have this machine's byte order"),
     "axes": ({"a_log": torch.zeros([1] * 7)}, "a_log has 7 axes"),

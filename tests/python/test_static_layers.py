@@ -134,3 +134,5 @@ def test_bad_arguments():
     layer = static.load_layer(model_of("llama"), INDEX)
     with pytest.raises(ValueError, match=r"cos must be \[rows=2"):
         layer(np.zeros((2, 2, 48), np.float32), step.layer(INDEX))
+    with pytest.raises(ValueError, match="x is a negated view"):
+        layer(torch._neg_view(torch.ones(2, 1, 48)), step.layer(INDEX))

@@ -78,6 +78,8 @@ def as_native(name: str, values: Any) -> _core.Tensor:
             raise ValueError(f"{name} must have native byte order and whole elements as strides")
         address, strides = values.ctypes.data, [s // values.itemsize for s in values.strides]
     elif getattr(values, "is_cpu", False):
+        if values.is_neg():
+            raise ValueError(f"{name} is a negated view; pass its resolve_neg()")
         address, strides = values.data_ptr(), values.stride()
     else:
         raise ValueError(f"{name} must be a NumPy array or a torch tensor on the CPU")
