@@ -145,16 +145,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // The first sequence that ends after `row`, or `count` if there is none.
 __device__ int find_sequence(const Sequences& sequences, int row) {
-  int low = 0;
-  for (int high = sequences.count; low < high;) {
-    const int middle = (low + high) / 2;
-    if (sequences.boundary(middle + 1) > row) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
+  return last_passing(sequences.count + 1, [&](int at) { return sequences.boundary(at) <= row; });
 }
 
 // Rows [begin, end), whose windows lie wholly within the input.

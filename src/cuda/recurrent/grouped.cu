@@ -20,7 +20,7 @@ struct GroupedParams {
   FeedParams feed;
   Division division;
   PoolBytes pool;
-  Prefetches prefetches;
+  int lead = 0;  // as in Prefetches
 };
 
 struct Group {
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kRecurrentThreads, Tile::kResidentBlocks)
   const int lane = threadIdx.x % kWarpLanes;
 
   Tile state(params.pool, head, first_value);
-  const int lead = threadIdx.x == 0 ? params.prefetches.lead : 0;
+  const int lead = threadIdx.x == 0 ? params.lead : 0;
   if (division.sequence() < lead) {
     ptx::prefetch_l2(sequences.offsets + division.sequence());
     Lookahead(sequences, division.sequence())
@@ -195,7 +195,7 @@ void run_grouped(const Step& step, const Gpu& gpu, const DeltaRuleCall& call) {
   launch_divided(step, gpu, kernel.function,
                  {division.heads_per_key * kernel.blocks_per_head, kRecurrentThreads}, call,
                  GroupedParams{FeedParams(call), division, PoolBytes(call.state),
-                               plan_prefetches(gpu, call, /*chunked=*/false)});
+                               plan_prefetches(gpu, call, /*chunked=*/false).lead});
 }
 
 }  // namespace attnkit::cuda

@@ -84,11 +84,8 @@ class SequenceWork {
   /// What starts at `offset`, which is below cost(), and costs at most `budget`. It may have no
   /// keys.
   ATTNKIT_HOST_DEVICE Task task(int sequence, std::int64_t offset, std::int64_t budget) const {
-    int group = 0;
-    for (int last = rows_ / group_rows_; group < last;) {
-      const int middle = (group + last + 1) / 2;
-      cost_before(middle) <= offset ? group = middle : last = middle - 1;
-    }
+    const int group =
+        last_passing(rows_ / group_rows_ + 1, [&](int at) { return cost_before(at) <= offset; });
     const int passed = group * group_rows_;
     const int rows = std::min(rows_ - passed, group_rows_);
     const int keys = position_ + passed + rows;
