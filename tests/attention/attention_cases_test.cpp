@@ -160,7 +160,7 @@ void add_long_contexts(Cases& cases) {
   add("decode_past_128000", {{{1, 131000}}}, {.heads = 4});
   add("local_past_a_million", {{{70, 1048000}, {1, 128000}}}, {.heads = 4, .window = 512});
   add("chunk_past_128000", {{{40, 127990}}},
-      {.where = Where::kGpu, .hopper_kernel = "prefill_join"});
+      {.where = Where::kGpu, .hopper_kernel = "prefill_join", .portable_kernel = "decode"});
   add("prefill_past_128000", {{{640, 127700}}}, {.where = Where::kGpu, .gpu_kernel = "prefill"});
   cases.back().row_step = 211;
 }

@@ -175,11 +175,10 @@ void AttentionRig::check_padding() const {
 void AttentionRig::check() const {
   const AttentionCase& c = case_;
   SCOPED_TRACE(describe_kernels(context_));
-  if (c.gpu_kernel != nullptr && context_.device().kind == DeviceKind::kCuda) {
-    EXPECT_TRUE(ran_kernel(context_, c.gpu_kernel)) << "expected a " << c.gpu_kernel << " kernel";
-  }
-  if (c.hopper_kernel != nullptr && runs_hopper_kernels(context_)) {
-    EXPECT_TRUE(ran_kernel(context_, c.hopper_kernel));
+  const char* const of_path = runs_hopper_kernels(context_) ? c.hopper_kernel : c.portable_kernel;
+  for (const char* kernel : {c.gpu_kernel, of_path}) {
+    if (kernel == nullptr || context_.device().kind != DeviceKind::kCuda) continue;
+    EXPECT_TRUE(ran_kernel(context_, kernel)) << "expected a " << kernel << " kernel";
   }
   check_padding();
   std::vector<LiveRow> rows = live_rows(c.batch);

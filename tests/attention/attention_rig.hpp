@@ -31,8 +31,9 @@ struct AttentionCase {
   /// Only every so many rows are compared, and those at both ends of each sequence.
   int row_step = 1;
   Where where = Where::kEverywhere;
-  const char* gpu_kernel = nullptr;     // a part of the name of one that must run there
-  const char* hopper_kernel = nullptr;  // likewise, with Hopper's kernels
+  const char* gpu_kernel = nullptr;       // a part of the name of one that must run there
+  const char* hopper_kernel = nullptr;    // likewise, with Hopper's kernels
+  const char* portable_kernel = nullptr;  // likewise, without them
 };
 
 /// Runs paged attention on random data, and compares each row with the reference's result for

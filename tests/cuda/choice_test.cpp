@@ -120,6 +120,22 @@ TEST_F(ChoiceTest, AFewTokensAreQuickerOneByOne) {
   EXPECT_FALSE(steps(1, 9, true, invariant));
 }
 
+TEST_F(ChoiceTest, FewHeadsInKeyValueOrderTakeChunksSooner) {
+  const auto steps = [](int sequences, int length, bool per_channel) {
+    DeltaRuleCall call = decode(sequences);
+    call.state.key_stride = 128;
+    call.state.value_stride = 1;
+    call.sequences.max_length = length;
+    call.per_channel = per_channel;
+    return chunks_are_slower(kH100, call) != nullptr;
+  };
+  EXPECT_TRUE(steps(2, 16, false));
+  EXPECT_FALSE(steps(2, 17, false));
+  EXPECT_TRUE(steps(2, 24, true));
+  EXPECT_FALSE(steps(2, 25, true));
+  EXPECT_TRUE(steps(3, 32, true));
+}
+
 TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
   EXPECT_FALSE(route(prefill(), "a reason").chunked);
   EXPECT_THAT(logged(), ElementsAre("cuda.chunked: a reason", "cuda.recurrent_grouped"));
