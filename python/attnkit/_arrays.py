@@ -36,8 +36,7 @@ def _converted_tensor(x: Any, layer: _core.Layer) -> Any:
     if x.layout is not torch.strided or x.is_meta:
         raise ValueError(f"x must be a dense tensor with data, got {x.layout} on {x.device}")
     device = layer.device if x.is_cuda and layer.device.startswith("cuda") else "cpu"
-    dtype = getattr(torch, FLOAT_NAMES[layer.dtype])
-    return x.detach().resolve_neg().to(device, dtype).contiguous()
+    return x.detach().to(device, getattr(torch, FLOAT_NAMES[layer.dtype])).contiguous()
 
 
 @functools.cache
@@ -69,7 +68,7 @@ def view_of(x: Any) -> _core.Tensor | None:
     if torch is None or not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
         return None
     dtype = _LAYER_TYPES.get(str(x.dtype))
-    if dtype is None or x.is_neg() or x.device.type not in ("cpu", "cuda"):
+    if dtype is None or x.device.type not in ("cpu", "cuda"):
         return None
     return _core.Tensor(x.data_ptr(), dtype, x.shape, x.stride(), str(x.device))
 

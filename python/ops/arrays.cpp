@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "core/elements.hpp"
 #include "core/fail.hpp"
 
 namespace attnkit::python {
@@ -141,15 +142,19 @@ DType dtype_of(std::string_view name, nb::handle object, const ArrayInterface& a
   refuse_type(name, object);
 }
 
-// torch may negate a tensor by setting a flag, which DLPack does not carry.
-bool is_lazily_negated(nb::handle object) {
-  static const nb::handle method = PyUnicode_InternFromString("is_neg");
-  const nb::object answer =
-      nb::steal(PyObject_CallMethodObjArgs(object.ptr(), method.ptr(), nullptr));
-  if (answer.is_valid()) return answer.is(Py_True);
-  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) throw nb::python_error();
-  PyErr_Clear();  // another library's
-  return false;
+bool lies_like_imaginary_parts(const Tensor& view) {
+  if (!is_floating(view.dtype())) return false;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.size(axis) > 1 && view.stride(axis) % 2 != 0) return false;
+  }
+  return reinterpret_cast<std::uintptr_t>(view.data()) / size_of(view.dtype()) % 2 != 0;
+}
+
+// torch negates `z.conj().imag` by a flag that DLPack does not carry. Other tensors are not asked,
+// since asking releases the GIL, which aborts a daemon thread's process at shutdown.
+bool is_lazily_negated(nb::handle object, const Tensor& view) {
+  return lies_like_imaginary_parts(view) && nb::hasattr(object, "is_neg") &&
+         nb::cast<bool>(object.attr("is_neg")());
 }
 
 Array view_exchanged(std::string_view name, nb::handle object, const ExchangeApi& library) {
@@ -160,7 +165,6 @@ Array view_exchanged(std::string_view name, nb::handle object, const ExchangeApi
     fail(ErrorKind::kInvalidArgument, name,
          " must be a dense tensor with data: ", cause.substr(0, cause.find('\n')));
   }
-  require(!is_lazily_negated(object), name, " is a negated view; pass its resolve_neg()");
   check_rank(name, view.ndim);
   Dims shape;
   Dims strides;
@@ -168,9 +172,11 @@ Array view_exchanged(std::string_view name, nb::handle object, const ExchangeApi
     shape.push_back(view.shape[axis]);
     strides.push_back(view.strides[axis]);
   }
-  return {Tensor(static_cast<std::byte*>(view.data) + view.byte_offset,
-                 dtype_of(name, object, view.dtype), shape, strides, device_of(name, view.device)),
-          true, &library};
+  const Tensor tensor(static_cast<std::byte*>(view.data) + view.byte_offset,
+                      dtype_of(name, object, view.dtype), shape, strides,
+                      device_of(name, view.device));
+  require(!is_lazily_negated(object, tensor), name, " is a negated view; pass its resolve_neg()");
+  return {tensor, true, &library};
 }
 
 // The few steps that need torch's Python functions.

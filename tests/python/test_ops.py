@@ -217,7 +217,7 @@ BAD_CALLS = {
     "text": ({"a_log": np.array(["a"] * 4)}, "a_log has the unsupported type <U1"),
     "meta": ({"a_log": torch.zeros(4, device="meta")}, "a_log must be"),
     "sparse": ({"a_log": torch.ones(4).to_sparse()}, "a_log must be a dense tensor"),
-    "negated": ({"a_log": torch.ones(4, dtype=torch.cfloat).conj().imag}, "a_log is a negated"),
+    "negated": ({"beta": torch.full((7, 4), 1j).conj().imag}, "beta is a negated view"),
     "reversed": ({"a_log": np.zeros(4, "f")[::-1]}, "a_log must not have a negative stride"),
     "byte_order": ({"a_log": np.zeros(4, ">f")}, "a_log must have this machine's byte order"),
     "axes": ({"a_log": torch.zeros([1] * 7)}, "a_log has 7 axes"),
@@ -236,6 +236,17 @@ def test_a_refused_call_changes_nothing(case):
     with pytest.raises(ValueError, match=message):
         ops.delta_rule(batch, **arguments | changes)
     assert_same(tensors(arguments), before)
+
+
+def test_ordinary_tensors_are_not_asked_for_their_sign(monkeypatch):
+    # Asking releases the GIL, and torch then aborts a daemon thread's process at shutdown.
+    batch, arguments = op_calls.build("delta_rule")
+    asked = []
+    monkeypatch.setattr(torch.Tensor, "is_neg", lambda tensor: asked.append(tensor) or False)
+    ops.delta_rule(batch, **arguments)
+    assert not asked
+    ops.delta_rule(batch, **arguments | {"beta": torch.full((7, 4), 1j).imag})
+    assert len(asked) == 1
 
 
 def test_wrong_batches_and_unknown_arguments():

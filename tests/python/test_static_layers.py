@@ -134,5 +134,12 @@ def test_bad_arguments():
     layer = static.load_layer(model_of("llama"), INDEX)
     with pytest.raises(ValueError, match=r"cos must be \[rows=2"):
         layer(np.zeros((2, 2, 48), np.float32), step.layer(INDEX))
-    with pytest.raises(ValueError, match="x is a negated view"):
-        layer(torch._neg_view(torch.ones(2, 1, 48)), step.layer(INDEX))
+
+
+def test_a_negated_view_keeps_its_sign_or_is_refused():
+    layer = static.load_layer(model_of("llama"), INDEX)
+    io = layer_manager("llama").prepare(1).layer(INDEX)
+    x = torch.randn(2, len(io.cos), 48)
+    assert torch.equal(layer((x * -1j).conj().imag, io), layer(x, io))
+    with pytest.raises(ValueError, match="sin is a negated view"):
+        layer(x, io._replace(sin=(torch.tensor(io.sin) * -1j).conj().imag))

@@ -39,8 +39,10 @@ class StaticLayer:
         All arrays are on the CPU; a layer on a GPU copies them there. The result has the kind
         (NumPy or torch) and the type of `x`. A mask entry of 0 shows a column, any other hides it.
         """
-        as_native("x", x)
         rows: Any = x
+        if hasattr(rows, "resolve_neg"):
+            rows = rows.resolve_neg()
+        as_native("x", rows)
         if isinstance(rows, np.ndarray):
             rows = np.require(rows, requirements=["C_CONTIGUOUS", "ALIGNED"])
             y: Any = np.empty_like(rows)
