@@ -103,37 +103,34 @@ TEST_F(ChoiceTest, OnlyLongPlainSequencesAreChunked) {
               ElementsAre("cuda.chunked: every sequence is short", "cuda.recurrent_grouped"));
 }
 
+bool steps(DeltaRuleCall call, int length, bool per_channel, const Gpu& gpu = kH100) {
+  call.sequences.max_length = length;
+  call.per_channel = per_channel;
+  return chunks_are_slower(gpu, call) != nullptr;
+}
+
 TEST_F(ChoiceTest, AFewTokensAreQuickerOneByOne) {
-  const auto steps = [](int sequences, int length, bool per_channel, const Gpu& gpu = kH100) {
-    DeltaRuleCall call = decode(sequences);
-    call.sequences.max_length = length;
-    call.per_channel = per_channel;
-    return chunks_are_slower(gpu, call) != nullptr;
-  };
-  EXPECT_TRUE(steps(1, 24, false));
-  EXPECT_FALSE(steps(1, 25, false));
-  EXPECT_TRUE(steps(2, 32, true));
-  EXPECT_FALSE(steps(2, 33, true));
-  EXPECT_TRUE(steps(300, 32, true));
+  EXPECT_TRUE(steps(decode(1), 24, false));
+  EXPECT_FALSE(steps(decode(1), 25, false));
+  EXPECT_TRUE(steps(decode(2), 32, true));
+  EXPECT_FALSE(steps(decode(2), 33, true));
+  EXPECT_TRUE(steps(decode(300), 32, true));
   Gpu invariant = kH100;
   invariant.batch_invariant = true;
-  EXPECT_FALSE(steps(1, 9, true, invariant));
+  EXPECT_FALSE(steps(decode(1), 9, true, invariant));
 }
 
 TEST_F(ChoiceTest, FewHeadsInKeyValueOrderTakeChunksSooner) {
-  const auto steps = [](int sequences, int length, bool per_channel) {
+  const auto transposed = [](int sequences) {
     DeltaRuleCall call = decode(sequences);
-    call.state.key_stride = 128;
-    call.state.value_stride = 1;
-    call.sequences.max_length = length;
-    call.per_channel = per_channel;
-    return chunks_are_slower(kH100, call) != nullptr;
+    std::swap(call.state.key_stride, call.state.value_stride);
+    return call;
   };
-  EXPECT_TRUE(steps(2, 16, false));
-  EXPECT_FALSE(steps(2, 17, false));
-  EXPECT_TRUE(steps(2, 24, true));
-  EXPECT_FALSE(steps(2, 25, true));
-  EXPECT_TRUE(steps(3, 32, true));
+  EXPECT_TRUE(steps(transposed(2), 16, false));
+  EXPECT_FALSE(steps(transposed(2), 17, false));
+  EXPECT_TRUE(steps(transposed(2), 24, true));
+  EXPECT_FALSE(steps(transposed(2), 25, true));
+  EXPECT_TRUE(steps(transposed(3), 32, true));
 }
 
 TEST_F(ChoiceTest, RecurrentKernelTakesWhatChunksDecline) {
