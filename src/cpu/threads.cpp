@@ -2,6 +2,8 @@
 
 #include <omp.h>
 
+#include <algorithm>
+
 #include "core/openmp.hpp"
 #include "cpu/float_mode.hpp"
 
@@ -15,12 +17,14 @@ void Threads::run(std::int64_t tasks, std::int64_t grain, const void* body, Invo
     for (std::int64_t task = 0; task < tasks; ++task) invoke(body, task, 0);
     return;
   }
+  // Every thread wakes, so a larger claim than an even share would only leave some idle.
+  const std::int64_t claim = std::min(grain, ceil_div<std::int64_t>(tasks, count_));
   // Always the whole team: OpenMP would end and restart threads whenever its size changed.
 #pragma omp parallel num_threads(count_)
   {
     const KernelFloatMode mode;
     const int thread = omp_get_thread_num();
-#pragma omp for schedule(dynamic, grain) nowait
+#pragma omp for schedule(dynamic, claim) nowait
     for (std::int64_t task = 0; task < tasks; ++task) invoke(body, task, thread);
   }
 }

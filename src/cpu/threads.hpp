@@ -15,8 +15,9 @@ class Threads {
 
   int count() const { return count_; }
 
-  /// Calls `body(task, thread)` for each task in [0, tasks), under KernelFloatMode. Threads claim
-  /// `grain` neighbouring tasks at a time. `body` must not throw.
+  /// Calls `body(task, thread)` for each task in [0, tasks), under KernelFloatMode. Up to `grain`
+  /// tasks stay on the calling thread. Of more, a thread claims at most `grain` neighbours at a
+  /// time. `body` must not throw.
   template <class Body>
   void parallel_for(std::int64_t tasks, std::int64_t grain, const Body& body) const {
     run(tasks, grain, &body, [](const void* erased, std::int64_t task, int thread) {
